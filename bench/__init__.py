@@ -1,0 +1,1 @@
+"""Load generation, reports and micro-benchmarks."""

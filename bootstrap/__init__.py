@@ -1,0 +1,1 @@
+"""Rooms, fingerprints and the transports that carry KV pages between nodes."""

@@ -1,0 +1,1 @@
+"""The typed gRPC client, which resumes a request on another router."""

@@ -1,0 +1,1 @@
+"""What every process shares: settings, membership, channels, metrics and logs."""

@@ -1,0 +1,68 @@
+"""Every flag, once. The command line, `BATON_*` variables and `--config` files are all derived from this table."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+UP = frozenset({"up"})
+GATEWAY = UP | {"gateway"}
+ROUTER = UP | {"router"}
+NODE = UP | {"prefill", "decode"}
+EVERY_PART = GATEWAY | ROUTER | NODE
+
+
+def flag(default: Any, commands: frozenset[str], help: str, **rules: Any) -> Any:
+    """A field that `commands` take as a flag. `rules` may hold `min`, `max` and `secret`."""
+    return field(default=default, repr=not rules.get("secret"), metadata={"commands": commands, "help": help, **rules})
+
+
+@dataclass(frozen=True)
+class Settings:
+    # MODEL. The command line resolves a Hugging Face name, so a router or node always sees a local folder.
+    model: str = ""
+
+    prefill: int = flag(1, UP, "Prefill nodes to start; 0 gives a single-node server.", min=0)
+    decode: int = flag(1, UP, "Decode nodes to start.", min=1)
+    routers: int = flag(1, UP, "Routers to start.", min=1)
+    no_restart: bool = flag(False, UP, "Leave a dead process dead.")
+
+    host: str = flag("127.0.0.1", EVERY_PART, "Address to listen on.")
+    advertise_host: str | None = flag(None, EVERY_PART, "Address at which peers reach this process, if not --host.")
+    port: int = flag(8000, GATEWAY, "HTTP port; 0 picks a free one.", min=0, max=65535)
+    grpc_port: int = flag(50051, ROUTER, "The router's gRPC port; 0 picks a free one.", min=0, max=65535)
+    node_port: int = flag(0, NODE - UP, "The node's gRPC port; 0 picks a free one.", min=0, max=65535)
+    bootstrap_port: int = flag(0, NODE - UP, "The node's KV port; 0 picks a free one.", min=0, max=65535)
+    metrics_port: int = flag(0, (ROUTER | NODE) - UP, "Port of /metrics; 0 picks a free one.", min=0, max=65535)
+    cluster: str | None = flag(None, EVERY_PART, "Parts that share this name find each other; 'default' if unset.")
+    etcd: str | None = flag(None, EVERY_PART, "URL[,URL] of etcd, for membership in place of the run directory.")
+    log_level: Literal["debug", "info", "warning", "error"] = flag("info", EVERY_PART, "Least level that is logged.")
+
+    revision: str | None = flag(None, ROUTER | NODE, "Branch, tag or commit of a Hugging Face model.")
+    served_model_name: str | None = flag(None, ROUTER, "The name that requests use; MODEL if unset.")
+    max_queued_requests: int = flag(1024, ROUTER, "Requests that may wait; more get 503.", min=0)
+    node_wait_timeout: float = flag(60.0, ROUTER, "Seconds that a request waits for a node before its 503.", min=0)
+
+    device: str = flag("auto", NODE, "auto, cpu, cuda or cuda:N.")
+    dtype: Literal["auto", "float32", "bfloat16", "float16"] = flag(
+        "auto", NODE, "auto is float32 on a CPU and bfloat16 on a GPU."
+    )
+    load_format: Literal["auto", "safetensors", "dummy"] = flag(
+        "auto", NODE, "dummy makes seeded random weights from config.json alone."
+    )
+    json_model_override_args: str = flag("{}", NODE, "A JSON object whose values replace those of config.json.")
+    context_length: int | None = flag(None, NODE, "Most tokens in a prompt and its reply; the model's if unset.", min=2)
+    kv_tokens: int | None = flag(None, NODE, "Size of a node's KV pool in tokens; sized from memory if unset.", min=1)
+    mem_fraction_static: float | None = flag(
+        None, NODE, "Share of the device's memory for a node's weights and KV pool.", min=0.001, max=1
+    )
+    page_size: int = flag(16, NODE, "Tokens in a KV page; a power of two.", min=1, max=256)
+    chunked_prefill_size: int | None = flag(
+        None, NODE, "Most prompt tokens in one step; 512 on a CPU and 8192 on a GPU if unset.", min=1
+    )
+    max_running_requests: int = flag(256, NODE, "Most requests in a node's batch.", min=1, max=4096)
+    threads: int | None = flag(None, NODE, "Compute threads of a node on a CPU; its share of cores if unset.", min=1)
+    transport: Literal["auto", "tcp", "ipc"] = flag("auto", NODE, "How pages travel; auto takes ipc on one host.")
+    local_prefill: Literal["fallback", "never"] = flag(
+        "fallback", NODE, "When a decode node computes a new prompt: only while no prefill node lives, or never."
+    )
+    deterministic: bool = flag(False, NODE, "Bitwise equal results however work is batched, cached or handed off.")
+    watchdog_timeout: float = flag(60.0, NODE, "Seconds after which a node whose step is stuck ends itself.", min=1)

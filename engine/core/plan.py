@@ -1,0 +1,50 @@
+"""What the scheduler asks of a runner, and what comes back. Integers only."""
+
+from array import array
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import NamedTuple, Protocol
+
+from baton.engine.core.sequence import Sequence
+
+
+class Span(NamedTuple):
+    """One sequence's share of a step: positions `start` up to `end`."""
+
+    sequence: Sequence
+    start: int
+    end: int
+    # The sequence's page table. It covers `end`, perhaps more, and may grow once `forward` has returned.
+    pages: "array[int]"
+    # Whether the token at position `end` is sampled.
+    samples: bool
+
+
+@dataclass(slots=True)
+class Plan:
+    spans: list[Span] = field(default_factory=list)
+    # The spans' tokens, end to end. A negative value `~row` stands for the token that the previous step
+    # samples in that row, which the host has not seen yet.
+    token_ids: "array[int]" = field(default_factory=lambda: array("i"))
+    # The spans that sample, in row order.
+    sampling: list[Span] = field(default_factory=list)
+
+
+class Sampled(NamedTuple):
+    token: int
+    logprob: float = 0.0
+    top_tokens: tuple[int, ...] = ()
+    top_logprobs: tuple[float, ...] = ()
+
+
+class Runner(Protocol):
+    """Calls come from one thread as forward(n+1), wait for n, sample(n+1), and steps run in that order."""
+
+    def forward(self, plan: Plan) -> None:
+        """Starts the forward pass and returns at once."""
+
+    def sample(self, plan: Plan) -> Callable[[], list[Sampled]]:
+        """Starts sampling, now that each sequence's `tokens` reach its span's end, and returns at once.
+
+        The result waits until the whole step has run, and gives one entry for each of `plan.sampling`.
+        """

@@ -1,0 +1,53 @@
+"""A job's state inside one engine."""
+
+from array import array
+from enum import Enum, auto
+
+from baton.proto.inference_pb2 import FINISH_REASON_LENGTH, FINISH_REASON_STOP, FINISH_REASON_UNSPECIFIED, FinishReason
+from baton.proto.node_pb2 import Job
+
+# One level of priority is worth this much waiting, so a request of any priority comes first in the end.
+PRIORITY_STEP_S = 10.0
+
+
+class Status(Enum):
+    WAITING = auto()
+    RESERVED = auto()  # holds pages that a peer is filling
+    RUNNING = auto()
+    ENDED = auto()
+
+
+class Sequence:
+    """A list of tokens to continue. `computed` chases the length of the list; when it arrives, a token is sampled."""
+
+    def __init__(self, job: Job, now: float, *, remote: bool = False, pause_after_first: bool = False) -> None:
+        self.job = job
+        self.attempt = job.attempt
+        self.sampling = job.sampling
+        self.prompt_length = job.prompt_length
+        self.tokens = array("i", job.tokens)
+        self.stop_token_ids = frozenset(job.stop_token_ids)
+        self.max_length = job.max_length
+        # The length at which this engine lets go, which is short of `max_length` if a peer continues.
+        self.target_length = len(self.tokens) + 1 if pause_after_first else job.max_length
+        # Whether the KV of the given tokens comes from a peer.
+        self.remote = remote
+        self.rank = (now - job.age_s - job.priority * PRIORITY_STEP_S, job.attempt)
+
+        self.status = Status.WAITING
+        self.pages = array("i")
+        # Cache keys of the leading full pages, and how many of those pages the cache has been offered.
+        self.page_keys: list[bytes] = []
+        self.published_pages = 0
+        # Positions whose KV is there, or will be once the steps in flight have run.
+        self.computed = 0
+        # Prompt tokens found in the cache at first admission.
+        self.cached_tokens: int | None = None
+        # The row in which the step in flight samples this sequence's next token.
+        self.pending_row: int | None = None
+
+    def finish_reason(self) -> FinishReason:
+        """Whether the token that was just appended ends the request."""
+        if self.tokens[-1] in self.stop_token_ids:
+            return FINISH_REASON_STOP
+        return FINISH_REASON_LENGTH if len(self.tokens) >= self.max_length else FINISH_REASON_UNSPECIFIED

@@ -1,0 +1,1 @@
+"""A node's two processes: the gRPC server and the engine."""

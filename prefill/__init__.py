@@ -1,0 +1,1 @@
+"""The sending half of the hand-off."""

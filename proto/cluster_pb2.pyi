@@ -1,0 +1,135 @@
+from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
+from google.protobuf import descriptor as _descriptor
+from google.protobuf import message as _message
+from collections.abc import Mapping as _Mapping
+from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
+
+DESCRIPTOR: _descriptor.FileDescriptor
+
+class Role(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = ()
+    ROLE_UNSPECIFIED: _ClassVar[Role]
+    ROLE_PREFILL: _ClassVar[Role]
+    ROLE_DECODE: _ClassVar[Role]
+    ROLE_ROUTER: _ClassVar[Role]
+    ROLE_GATEWAY: _ClassVar[Role]
+
+class State(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = ()
+    STATE_UNSPECIFIED: _ClassVar[State]
+    STATE_STARTING: _ClassVar[State]
+    STATE_READY: _ClassVar[State]
+    STATE_PAUSED: _ClassVar[State]
+    STATE_DRAINING: _ClassVar[State]
+ROLE_UNSPECIFIED: Role
+ROLE_PREFILL: Role
+ROLE_DECODE: Role
+ROLE_ROUTER: Role
+ROLE_GATEWAY: Role
+STATE_UNSPECIFIED: State
+STATE_STARTING: State
+STATE_READY: State
+STATE_PAUSED: State
+STATE_DRAINING: State
+
+class Member(_message.Message):
+    __slots__ = ("id", "role", "state", "host", "pid", "address", "metrics_address", "capacity", "load", "progress")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    ROLE_FIELD_NUMBER: _ClassVar[int]
+    STATE_FIELD_NUMBER: _ClassVar[int]
+    HOST_FIELD_NUMBER: _ClassVar[int]
+    PID_FIELD_NUMBER: _ClassVar[int]
+    ADDRESS_FIELD_NUMBER: _ClassVar[int]
+    METRICS_ADDRESS_FIELD_NUMBER: _ClassVar[int]
+    CAPACITY_FIELD_NUMBER: _ClassVar[int]
+    LOAD_FIELD_NUMBER: _ClassVar[int]
+    PROGRESS_FIELD_NUMBER: _ClassVar[int]
+    id: str
+    role: Role
+    state: State
+    host: str
+    pid: int
+    address: str
+    metrics_address: str
+    capacity: Capacity
+    load: Load
+    progress: str
+    def __init__(self, id: _Optional[str] = ..., role: _Optional[_Union[Role, str]] = ..., state: _Optional[_Union[State, str]] = ..., host: _Optional[str] = ..., pid: _Optional[int] = ..., address: _Optional[str] = ..., metrics_address: _Optional[str] = ..., capacity: _Optional[_Union[Capacity, _Mapping]] = ..., load: _Optional[_Union[Load, _Mapping]] = ..., progress: _Optional[str] = ...) -> None: ...
+
+class Capacity(_message.Message):
+    __slots__ = ("fingerprint", "bootstrap_address", "vocab_size", "context_length", "kv_tokens", "max_running_requests", "ranks", "computes_prompts", "device", "weight_bytes", "kv_bytes_per_token")
+    FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
+    BOOTSTRAP_ADDRESS_FIELD_NUMBER: _ClassVar[int]
+    VOCAB_SIZE_FIELD_NUMBER: _ClassVar[int]
+    CONTEXT_LENGTH_FIELD_NUMBER: _ClassVar[int]
+    KV_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    MAX_RUNNING_REQUESTS_FIELD_NUMBER: _ClassVar[int]
+    RANKS_FIELD_NUMBER: _ClassVar[int]
+    COMPUTES_PROMPTS_FIELD_NUMBER: _ClassVar[int]
+    DEVICE_FIELD_NUMBER: _ClassVar[int]
+    WEIGHT_BYTES_FIELD_NUMBER: _ClassVar[int]
+    KV_BYTES_PER_TOKEN_FIELD_NUMBER: _ClassVar[int]
+    fingerprint: Fingerprint
+    bootstrap_address: str
+    vocab_size: int
+    context_length: int
+    kv_tokens: int
+    max_running_requests: int
+    ranks: int
+    computes_prompts: bool
+    device: str
+    weight_bytes: int
+    kv_bytes_per_token: int
+    def __init__(self, fingerprint: _Optional[_Union[Fingerprint, _Mapping]] = ..., bootstrap_address: _Optional[str] = ..., vocab_size: _Optional[int] = ..., context_length: _Optional[int] = ..., kv_tokens: _Optional[int] = ..., max_running_requests: _Optional[int] = ..., ranks: _Optional[int] = ..., computes_prompts: _Optional[bool] = ..., device: _Optional[str] = ..., weight_bytes: _Optional[int] = ..., kv_bytes_per_token: _Optional[int] = ...) -> None: ...
+
+class Fingerprint(_message.Message):
+    __slots__ = ("model", "overrides", "weights", "dtype", "page_size", "kv_layout", "deterministic")
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    OVERRIDES_FIELD_NUMBER: _ClassVar[int]
+    WEIGHTS_FIELD_NUMBER: _ClassVar[int]
+    DTYPE_FIELD_NUMBER: _ClassVar[int]
+    PAGE_SIZE_FIELD_NUMBER: _ClassVar[int]
+    KV_LAYOUT_FIELD_NUMBER: _ClassVar[int]
+    DETERMINISTIC_FIELD_NUMBER: _ClassVar[int]
+    model: str
+    overrides: str
+    weights: str
+    dtype: str
+    page_size: int
+    kv_layout: str
+    deterministic: str
+    def __init__(self, model: _Optional[str] = ..., overrides: _Optional[str] = ..., weights: _Optional[str] = ..., dtype: _Optional[str] = ..., page_size: _Optional[int] = ..., kv_layout: _Optional[str] = ..., deterministic: _Optional[str] = ...) -> None: ...
+
+class Load(_message.Message):
+    __slots__ = ("running", "waiting", "queued_tokens", "kv_pages", "prompt_tokens_computed", "kv_tokens_received", "retractions", "draft_tokens_accepted", "tokens_generated")
+    RUNNING_FIELD_NUMBER: _ClassVar[int]
+    WAITING_FIELD_NUMBER: _ClassVar[int]
+    QUEUED_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    KV_PAGES_FIELD_NUMBER: _ClassVar[int]
+    PROMPT_TOKENS_COMPUTED_FIELD_NUMBER: _ClassVar[int]
+    KV_TOKENS_RECEIVED_FIELD_NUMBER: _ClassVar[int]
+    RETRACTIONS_FIELD_NUMBER: _ClassVar[int]
+    DRAFT_TOKENS_ACCEPTED_FIELD_NUMBER: _ClassVar[int]
+    TOKENS_GENERATED_FIELD_NUMBER: _ClassVar[int]
+    running: int
+    waiting: int
+    queued_tokens: int
+    kv_pages: PageCounts
+    prompt_tokens_computed: int
+    kv_tokens_received: int
+    retractions: int
+    draft_tokens_accepted: int
+    tokens_generated: int
+    def __init__(self, running: _Optional[int] = ..., waiting: _Optional[int] = ..., queued_tokens: _Optional[int] = ..., kv_pages: _Optional[_Union[PageCounts, _Mapping]] = ..., prompt_tokens_computed: _Optional[int] = ..., kv_tokens_received: _Optional[int] = ..., retractions: _Optional[int] = ..., draft_tokens_accepted: _Optional[int] = ..., tokens_generated: _Optional[int] = ...) -> None: ...
+
+class PageCounts(_message.Message):
+    __slots__ = ("total", "free", "cached", "in_use")
+    TOTAL_FIELD_NUMBER: _ClassVar[int]
+    FREE_FIELD_NUMBER: _ClassVar[int]
+    CACHED_FIELD_NUMBER: _ClassVar[int]
+    IN_USE_FIELD_NUMBER: _ClassVar[int]
+    total: int
+    free: int
+    cached: int
+    in_use: int
+    def __init__(self, total: _Optional[int] = ..., free: _Optional[int] = ..., cached: _Optional[int] = ..., in_use: _Optional[int] = ...) -> None: ...

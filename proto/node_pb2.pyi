@@ -1,0 +1,167 @@
+from baton.proto import cluster_pb2 as _cluster_pb2
+from baton.proto import inference_pb2 as _inference_pb2
+from google.protobuf.internal import containers as _containers
+from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
+from google.protobuf import descriptor as _descriptor
+from google.protobuf import message as _message
+from collections.abc import Iterable as _Iterable, Mapping as _Mapping
+from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
+
+DESCRIPTOR: _descriptor.FileDescriptor
+
+class RouterFrame(_message.Message):
+    __slots__ = ("router_id", "jobs", "cancels")
+    ROUTER_ID_FIELD_NUMBER: _ClassVar[int]
+    JOBS_FIELD_NUMBER: _ClassVar[int]
+    CANCELS_FIELD_NUMBER: _ClassVar[int]
+    router_id: str
+    jobs: _containers.RepeatedCompositeFieldContainer[Job]
+    cancels: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, router_id: _Optional[str] = ..., jobs: _Optional[_Iterable[_Union[Job, _Mapping]]] = ..., cancels: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class Job(_message.Message):
+    __slots__ = ("attempt", "router_id", "tokens", "prompt_length", "max_length", "stop_token_ids", "sampling", "cache_namespace", "priority", "age_s", "timeout_s", "prefill", "request_key")
+    ATTEMPT_FIELD_NUMBER: _ClassVar[int]
+    ROUTER_ID_FIELD_NUMBER: _ClassVar[int]
+    TOKENS_FIELD_NUMBER: _ClassVar[int]
+    PROMPT_LENGTH_FIELD_NUMBER: _ClassVar[int]
+    MAX_LENGTH_FIELD_NUMBER: _ClassVar[int]
+    STOP_TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
+    SAMPLING_FIELD_NUMBER: _ClassVar[int]
+    CACHE_NAMESPACE_FIELD_NUMBER: _ClassVar[int]
+    PRIORITY_FIELD_NUMBER: _ClassVar[int]
+    AGE_S_FIELD_NUMBER: _ClassVar[int]
+    TIMEOUT_S_FIELD_NUMBER: _ClassVar[int]
+    PREFILL_FIELD_NUMBER: _ClassVar[int]
+    REQUEST_KEY_FIELD_NUMBER: _ClassVar[int]
+    attempt: int
+    router_id: str
+    tokens: _containers.RepeatedScalarFieldContainer[int]
+    prompt_length: int
+    max_length: int
+    stop_token_ids: _containers.RepeatedScalarFieldContainer[int]
+    sampling: Sampling
+    cache_namespace: str
+    priority: int
+    age_s: float
+    timeout_s: float
+    prefill: Peer
+    request_key: str
+    def __init__(self, attempt: _Optional[int] = ..., router_id: _Optional[str] = ..., tokens: _Optional[_Iterable[int]] = ..., prompt_length: _Optional[int] = ..., max_length: _Optional[int] = ..., stop_token_ids: _Optional[_Iterable[int]] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., cache_namespace: _Optional[str] = ..., priority: _Optional[int] = ..., age_s: _Optional[float] = ..., timeout_s: _Optional[float] = ..., prefill: _Optional[_Union[Peer, _Mapping]] = ..., request_key: _Optional[str] = ...) -> None: ...
+
+class Peer(_message.Message):
+    __slots__ = ("id", "bootstrap_address")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    BOOTSTRAP_ADDRESS_FIELD_NUMBER: _ClassVar[int]
+    id: str
+    bootstrap_address: str
+    def __init__(self, id: _Optional[str] = ..., bootstrap_address: _Optional[str] = ...) -> None: ...
+
+class Sampling(_message.Message):
+    __slots__ = ("temperature", "top_p", "top_k", "min_p", "seed", "presence_penalty", "frequency_penalty", "repetition_penalty", "logprobs", "top_logprobs")
+    TEMPERATURE_FIELD_NUMBER: _ClassVar[int]
+    TOP_P_FIELD_NUMBER: _ClassVar[int]
+    TOP_K_FIELD_NUMBER: _ClassVar[int]
+    MIN_P_FIELD_NUMBER: _ClassVar[int]
+    SEED_FIELD_NUMBER: _ClassVar[int]
+    PRESENCE_PENALTY_FIELD_NUMBER: _ClassVar[int]
+    FREQUENCY_PENALTY_FIELD_NUMBER: _ClassVar[int]
+    REPETITION_PENALTY_FIELD_NUMBER: _ClassVar[int]
+    LOGPROBS_FIELD_NUMBER: _ClassVar[int]
+    TOP_LOGPROBS_FIELD_NUMBER: _ClassVar[int]
+    temperature: float
+    top_p: float
+    top_k: int
+    min_p: float
+    seed: int
+    presence_penalty: float
+    frequency_penalty: float
+    repetition_penalty: float
+    logprobs: bool
+    top_logprobs: int
+    def __init__(self, temperature: _Optional[float] = ..., top_p: _Optional[float] = ..., top_k: _Optional[int] = ..., min_p: _Optional[float] = ..., seed: _Optional[int] = ..., presence_penalty: _Optional[float] = ..., frequency_penalty: _Optional[float] = ..., repetition_penalty: _Optional[float] = ..., logprobs: _Optional[bool] = ..., top_logprobs: _Optional[int] = ...) -> None: ...
+
+class NodeFrame(_message.Message):
+    __slots__ = ("outputs", "failures", "member")
+    OUTPUTS_FIELD_NUMBER: _ClassVar[int]
+    FAILURES_FIELD_NUMBER: _ClassVar[int]
+    MEMBER_FIELD_NUMBER: _ClassVar[int]
+    outputs: _containers.RepeatedCompositeFieldContainer[Output]
+    failures: _containers.RepeatedCompositeFieldContainer[Failure]
+    member: _cluster_pb2.Member
+    def __init__(self, outputs: _Optional[_Iterable[_Union[Output, _Mapping]]] = ..., failures: _Optional[_Iterable[_Union[Failure, _Mapping]]] = ..., member: _Optional[_Union[_cluster_pb2.Member, _Mapping]] = ...) -> None: ...
+
+class Output(_message.Message):
+    __slots__ = ("attempt", "position", "token", "logprob", "top_tokens", "top_logprobs", "finish", "cached_tokens")
+    ATTEMPT_FIELD_NUMBER: _ClassVar[int]
+    POSITION_FIELD_NUMBER: _ClassVar[int]
+    TOKEN_FIELD_NUMBER: _ClassVar[int]
+    LOGPROB_FIELD_NUMBER: _ClassVar[int]
+    TOP_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    TOP_LOGPROBS_FIELD_NUMBER: _ClassVar[int]
+    FINISH_FIELD_NUMBER: _ClassVar[int]
+    CACHED_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    attempt: int
+    position: int
+    token: int
+    logprob: float
+    top_tokens: _containers.RepeatedScalarFieldContainer[int]
+    top_logprobs: _containers.RepeatedScalarFieldContainer[float]
+    finish: _inference_pb2.FinishReason
+    cached_tokens: int
+    def __init__(self, attempt: _Optional[int] = ..., position: _Optional[int] = ..., token: _Optional[int] = ..., logprob: _Optional[float] = ..., top_tokens: _Optional[_Iterable[int]] = ..., top_logprobs: _Optional[_Iterable[float]] = ..., finish: _Optional[_Union[_inference_pb2.FinishReason, str]] = ..., cached_tokens: _Optional[int] = ...) -> None: ...
+
+class Failure(_message.Message):
+    __slots__ = ("attempt", "cause", "message")
+    class Cause(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+        __slots__ = ()
+        CAUSE_UNSPECIFIED: _ClassVar[Failure.Cause]
+        CAUSE_RETURNED: _ClassVar[Failure.Cause]
+        CAUSE_HANDOFF: _ClassVar[Failure.Cause]
+        CAUSE_REFUSED: _ClassVar[Failure.Cause]
+        CAUSE_EXPIRED: _ClassVar[Failure.Cause]
+        CAUSE_SUPERSEDED: _ClassVar[Failure.Cause]
+    CAUSE_UNSPECIFIED: Failure.Cause
+    CAUSE_RETURNED: Failure.Cause
+    CAUSE_HANDOFF: Failure.Cause
+    CAUSE_REFUSED: Failure.Cause
+    CAUSE_EXPIRED: Failure.Cause
+    CAUSE_SUPERSEDED: Failure.Cause
+    ATTEMPT_FIELD_NUMBER: _ClassVar[int]
+    CAUSE_FIELD_NUMBER: _ClassVar[int]
+    MESSAGE_FIELD_NUMBER: _ClassVar[int]
+    attempt: int
+    cause: Failure.Cause
+    message: str
+    def __init__(self, attempt: _Optional[int] = ..., cause: _Optional[_Union[Failure.Cause, str]] = ..., message: _Optional[str] = ...) -> None: ...
+
+class EngineCommand(_message.Message):
+    __slots__ = ("frame", "detach", "drain")
+    FRAME_FIELD_NUMBER: _ClassVar[int]
+    DETACH_FIELD_NUMBER: _ClassVar[int]
+    DRAIN_FIELD_NUMBER: _ClassVar[int]
+    frame: RouterFrame
+    detach: str
+    drain: bool
+    def __init__(self, frame: _Optional[_Union[RouterFrame, _Mapping]] = ..., detach: _Optional[str] = ..., drain: _Optional[bool] = ...) -> None: ...
+
+class EngineReport(_message.Message):
+    __slots__ = ("frames", "load", "progress", "capacity", "start_error")
+    class FramesEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: NodeFrame
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[_Union[NodeFrame, _Mapping]] = ...) -> None: ...
+    FRAMES_FIELD_NUMBER: _ClassVar[int]
+    LOAD_FIELD_NUMBER: _ClassVar[int]
+    PROGRESS_FIELD_NUMBER: _ClassVar[int]
+    CAPACITY_FIELD_NUMBER: _ClassVar[int]
+    START_ERROR_FIELD_NUMBER: _ClassVar[int]
+    frames: _containers.MessageMap[str, NodeFrame]
+    load: _cluster_pb2.Load
+    progress: str
+    capacity: _cluster_pb2.Capacity
+    start_error: str
+    def __init__(self, frames: _Optional[_Mapping[str, NodeFrame]] = ..., load: _Optional[_Union[_cluster_pb2.Load, _Mapping]] = ..., progress: _Optional[str] = ..., capacity: _Optional[_Union[_cluster_pb2.Capacity, _Mapping]] = ..., start_error: _Optional[str] = ...) -> None: ...

@@ -1,0 +1,1 @@
+"""Text in and out, placement, and the journal that lets a request outlive its nodes."""
