@@ -29,6 +29,12 @@ class Plan:
     # The spans that sample, in row order.
     sampling: list[Span] = field(default_factory=list)
 
+    # The rest is not for the runner.
+    number: int = 0
+    # Sequences that now hold pages for a peer to fill, and one whose reservation was taken back.
+    reserved: list[Sequence] = field(default_factory=list)
+    revoked: Sequence | None = None
+
 
 class Sampled(NamedTuple):
     token: int

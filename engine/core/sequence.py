@@ -1,5 +1,6 @@
 """A job's state inside one engine."""
 
+import math
 from array import array
 from enum import Enum, auto
 
@@ -33,6 +34,7 @@ class Sequence:
         # Whether the KV of the given tokens comes from a peer.
         self.remote = remote
         self.rank = (now - job.age_s - job.priority * PRIORITY_STEP_S, job.attempt)
+        self.deadline = now + job.timeout_s if job.timeout_s else math.inf
 
         self.status = Status.WAITING
         self.pages = array("i")
@@ -45,6 +47,13 @@ class Sequence:
         self.cached_tokens: int | None = None
         # The row in which the step in flight samples this sequence's next token.
         self.pending_row: int | None = None
+        # The number of the latest step that touches this sequence's pages.
+        self.last_step = 0
+
+    @property
+    def length(self) -> int:
+        """Counts the token that the step in flight is sampling."""
+        return len(self.tokens) + (self.pending_row is not None)
 
     def finish_reason(self) -> FinishReason:
         """Whether the token that was just appended ends the request."""

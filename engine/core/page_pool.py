@@ -1,0 +1,64 @@
+"""Who holds which KV page. A page is free, cached (kept for reuse, and evictable) or in use."""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+
+from baton.engine.core.prefix_cache import PrefixCache
+from baton.proto.cluster_pb2 import PageCounts
+
+
+class PagePool:
+    def __init__(self, total_pages: int, page_size: int) -> None:
+        self.total_pages = total_pages
+        self.page_size = page_size
+        self.cache = PrefixCache()
+        self._references = [0] * total_pages
+        # A stack, so that memory which is already resident is used again first.
+        self._free = list(reversed(range(total_pages)))
+
+    @property
+    def available(self) -> int:
+        return len(self._free) + len(self.cache.idle)
+
+    def pages_for(self, token_count: int) -> int:
+        return -(-token_count // self.page_size)
+
+    def counts(self) -> PageCounts:
+        in_use = self.total_pages - self.available
+        return PageCounts(total=self.total_pages, free=len(self._free), cached=len(self.cache.idle), in_use=in_use)
+
+    def available_beside(self, pages: Iterable[int]) -> int:
+        """What could still be allocated after retaining these cached pages."""
+        return self.available - sum(page in self.cache.idle for page in pages)
+
+    def allocate(self) -> int:
+        page = self._free.pop() if self._free else self.cache.evict()
+        self._references[page] = 1
+        return page
+
+    def retain(self, pages: Iterable[int]) -> None:
+        for page in pages:
+            if not self._references[page]:
+                del self.cache.idle[page]
+            self._references[page] += 1
+
+    def release(self, pages: Sequence[int]) -> None:
+        """The one way to give pages back. The last goes first, so that leaves are evicted before their parents."""
+        for page in reversed(pages):
+            assert self._references[page] > 0, f"page {page} was released twice"
+            self._references[page] -= 1
+            if self._references[page]:
+                continue
+            if page in self.cache:
+                self.cache.idle[page] = None
+            else:
+                self._free.append(page)
+
+    def check(self, held: Iterable[int]) -> None:
+        """Asserts that the books balance, given every reference that anybody holds."""
+        expected = Counter(held)
+        assert self._references == [expected[page] for page in range(self.total_pages)], (
+            "a page leaked or lost its owner"
+        )
+        assert sorted([*self._free, *self.cache.idle, *expected]) == list(range(self.total_pages))
+        assert not any(page in self.cache for page in self._free)

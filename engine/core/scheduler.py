@@ -1,0 +1,260 @@
+"""Decides what each step computes.
+
+A sequence waits, in order of rank, until the pool can hold all its tokens. Then it runs: each step computes some of
+its missing positions, and samples once none is missing. A remote sequence is reserved in between, while a peer fills
+its pages. When a running sequence cannot get a page, the lowest in rank gives its own up and waits again.
+
+Step n+1 is planned before step n's tokens are known, so `computed` counts work that is only on its way.
+"""
+
+from array import array
+from bisect import bisect_left, insort
+from collections.abc import Iterator
+from operator import attrgetter
+
+from baton.engine.core.page_pool import PagePool
+from baton.engine.core.plan import Plan, Sampled, Span
+from baton.engine.core.prefix_cache import extend_keys
+from baton.engine.core.sequence import Sequence, Status
+from baton.proto.cluster_pb2 import Load
+
+_rank = attrgetter("rank")
+
+
+class Scheduler:
+    def __init__(self, pool: PagePool, chunk_tokens: int, max_running: int) -> None:
+        self.pool = pool
+        self.sequences: dict[int, Sequence] = {}
+        self._chunk_tokens = chunk_tokens
+        self._max_running = max_running
+        self._waiting: list[Sequence] = []
+        self._admitted: list[Sequence] = []
+        # Pages that their sequence has let go, with the last step that touches them.
+        self._retired: list[tuple[int, array[int]]] = []
+        self._planned_step = 0
+        self._committed_step = 0
+        self._waiting_tokens = 0
+        self._prompt_tokens_computed = 0
+        self._kv_tokens_received = 0
+        self._tokens_generated = 0
+        self._retractions = 0
+
+    @property
+    def has_retired_pages(self) -> bool:
+        """If so, another `plan` is due even though nothing has arrived."""
+        return bool(self._retired)
+
+    def submit(self, sequence: Sequence) -> None:
+        self.sequences[sequence.attempt] = sequence
+        self._enqueue(sequence)
+
+    def end(self, attempt: int) -> None:
+        """Forgets a sequence in any state. Safe to call twice."""
+        if sequence := self.sequences.pop(attempt, None):
+            self._withdraw(sequence)
+            sequence.status = Status.ENDED
+
+    def adopt(self, sequence: Sequence, first_token: int) -> None:
+        """A peer has filled a reserved sequence's pages, and sampled its next token."""
+        assert sequence.status is Status.RESERVED
+        self._kv_tokens_received += len(sequence.tokens) - sequence.computed
+        sequence.computed = len(sequence.tokens)
+        sequence.status = Status.RUNNING
+        sequence.remote = False
+        self._append(sequence, first_token)
+
+    def plan(self) -> Plan:
+        """Must be followed by the `commit` of the step before, if there is one."""
+        self._release_retired()
+        self._planned_step += 1
+        plan = Plan(number=self._planned_step)
+        short_of_pages = not self._grow_running()
+        if short_of_pages:
+            reserved = (sequence for sequence in reversed(self._admitted) if sequence.status is Status.RESERVED)
+            self._displace(next(reserved, self._admitted[-1]), plan)
+        elif self._should_preempt():
+            self._displace(self._admitted[-1], plan)
+            short_of_pages = True
+
+        budget_tokens = self._chunk_tokens
+        for sequence in self._admitted:
+            if sequence.status is Status.RUNNING:
+                budget_tokens -= self._add_span(sequence, plan, budget_tokens)
+        if self._waiting and not short_of_pages:
+            self._admit_waiting(plan, budget_tokens)
+        return plan
+
+    def commit(self, plan: Plan, results: list[Sampled]) -> list[tuple[Sequence, Sampled]]:
+        """Applies a finished step, and returns its tokens. The step's pages stay valid until the next `plan`."""
+        self._committed_step = plan.number
+        emitted = []
+        for span, sampled in zip(plan.sampling, results, strict=True):
+            sequence = span.sequence
+            if sequence.last_step == plan.number:
+                sequence.pending_row = None
+            if sequence.status is not Status.ENDED:
+                self._append(sequence, sampled.token)
+                emitted.append((sequence, sampled))
+        self._tokens_generated += len(emitted)
+        return emitted
+
+    def load(self) -> Load:
+        uncomputed = sum(max(0, len(s.tokens) - 1 - s.computed) for s in self._admitted if not s.remote)
+        return Load(
+            running=len(self._admitted),
+            waiting=len(self._waiting),
+            queued_tokens=self._waiting_tokens + uncomputed,
+            kv_pages=self.pool.counts(),
+            prompt_tokens_computed=self._prompt_tokens_computed,
+            kv_tokens_received=self._kv_tokens_received,
+            tokens_generated=self._tokens_generated,
+            retractions=self._retractions,
+        )
+
+    def held_pages(self) -> Iterator[int]:
+        for sequence in self._admitted:
+            yield from sequence.pages
+        for _, pages in self._retired:
+            yield from pages
+
+    def _grow_running(self) -> bool:
+        """Gives a page to each sequence whose next token needs one, best rank first. False if some got none."""
+        page_size = self.pool.page_size
+        for sequence in self._admitted:
+            if len(sequence.pages) * page_size < sequence.length < sequence.target_length:
+                if not self.pool.available:
+                    return False
+                sequence.pages.append(self.pool.allocate())
+        return True
+
+    def _should_preempt(self) -> bool:
+        if not self._waiting or not self._admitted:
+            return False
+        first, last = self._waiting[0], self._admitted[-1]
+        outranks = first.job.priority > last.job.priority and first.rank < last.rank
+        return outranks and self._room_for(first, self._spare_pages()) is None
+
+    def _displace(self, sequence: Sequence, plan: Plan) -> None:
+        """One for each step at most, since the pages come back only at the next."""
+        if sequence.status is Status.RESERVED:
+            self.end(sequence.attempt)
+            plan.revoked = sequence
+        else:
+            self._withdraw(sequence)
+            self._enqueue(sequence)
+            self._retractions += 1
+
+    def _admit_waiting(self, plan: Plan, budget_tokens: int) -> None:
+        spare_pages = self._spare_pages()
+        while self._waiting:
+            sequence = self._waiting[0]
+            if not (budget_tokens or sequence.remote) or (hits := self._room_for(sequence, spare_pages)) is None:
+                return
+            self._withdraw(sequence)
+            insort(self._admitted, sequence, key=_rank)
+            self.pool.retain(hits)
+            fresh = [self.pool.allocate() for _ in range(self._pages_to_start(sequence) - len(hits))]
+            sequence.pages = array("i", hits + fresh)
+            sequence.published_pages = len(hits)
+            sequence.computed = len(hits) * self.pool.page_size
+            if sequence.cached_tokens is None:
+                sequence.cached_tokens = min(sequence.computed, sequence.prompt_length)
+            spare_pages += self._will_grow(sequence)
+            if sequence.remote:
+                sequence.status = Status.RESERVED
+                plan.reserved.append(sequence)
+            else:
+                sequence.status = Status.RUNNING
+                budget_tokens -= self._add_span(sequence, plan, budget_tokens)
+
+    def _room_for(self, sequence: Sequence, spare_pages: int) -> list[int] | None:
+        """The sequence's cached pages if it can be admitted now, else None."""
+        if len(self._admitted) >= self._max_running:
+            return None
+        # The last token is always computed, since sampling needs its logits.
+        reusable_pages = (len(sequence.tokens) - 1) // self.pool.page_size
+        hits = self.pool.cache.match(self._keys(sequence, reusable_pages)[:reusable_pages])
+        fits = self._pages_to_start(sequence) - len(hits) + spare_pages <= self.pool.available_beside(hits)
+        return hits if fits else None
+
+    def _pages_to_start(self, sequence: Sequence) -> int:
+        return self.pool.pages_for(min(len(sequence.tokens) + 1, sequence.target_length - 1))
+
+    def _spare_pages(self) -> int:
+        """Admission leaves a page for each sequence that will need one, so that a newcomer is not displaced at once."""
+        return sum(map(self._will_grow, self._admitted))
+
+    def _will_grow(self, sequence: Sequence) -> bool:
+        return len(sequence.pages) * self.pool.page_size < sequence.target_length - 1
+
+    def _add_span(self, sequence: Sequence, plan: Plan, budget_tokens: int) -> int:
+        """Returns the budget used. One missing token is free, so long prompts never hold up running streams."""
+        start, length = sequence.computed, sequence.length
+        if length >= sequence.target_length or length > len(sequence.pages) * self.pool.page_size:
+            return 0
+        cost = 0 if length - start == 1 else min(length - start, budget_tokens)
+        end = length if length - start == 1 else start + cost
+        if end == start:
+            return 0
+
+        if sequence.pending_row is None:
+            plan.token_ids += sequence.tokens[start:end]
+        else:
+            plan.token_ids.append(~sequence.pending_row)
+        span = Span(sequence, start, end, sequence.pages, end == length)
+        plan.spans.append(span)
+        if span.samples:
+            sequence.pending_row = len(plan.sampling)
+            plan.sampling.append(span)
+        sequence.computed = end
+        sequence.last_step = plan.number
+        if start < sequence.prompt_length:
+            self._prompt_tokens_computed += min(end, sequence.prompt_length) - start
+        self._publish(sequence)
+        return cost
+
+    def _publish(self, sequence: Sequence) -> None:
+        """Offers full pages to the cache as soon as they are planned: whoever reads them runs no earlier."""
+        full_pages = min(sequence.computed, len(sequence.tokens)) // self.pool.page_size
+        if full_pages > sequence.published_pages:
+            keys = self._keys(sequence, full_pages)
+            for index in range(sequence.published_pages, full_pages):
+                self.pool.cache.insert(keys[index], sequence.pages[index])
+            sequence.published_pages = full_pages
+
+    def _keys(self, sequence: Sequence, page_count: int) -> list[bytes]:
+        extend_keys(sequence.page_keys, sequence.tokens, sequence.job.cache_namespace, self.pool.page_size, page_count)
+        return sequence.page_keys
+
+    def _append(self, sequence: Sequence, token: int) -> None:
+        sequence.tokens.append(token)
+        self._waiting_tokens += sequence.status is Status.WAITING
+        if token in sequence.stop_token_ids or len(sequence.tokens) >= sequence.target_length:
+            self.end(sequence.attempt)
+
+    def _enqueue(self, sequence: Sequence) -> None:
+        sequence.status = Status.WAITING
+        insort(self._waiting, sequence, key=_rank)
+        self._waiting_tokens += 0 if sequence.remote else len(sequence.tokens)
+
+    def _withdraw(self, sequence: Sequence) -> None:
+        """Takes a sequence out of its queue, and retires its pages."""
+        queue = self._waiting if sequence.status is Status.WAITING else self._admitted
+        del queue[bisect_left(queue, sequence.rank, key=_rank)]
+        if sequence.status is Status.WAITING:
+            self._waiting_tokens -= 0 if sequence.remote else len(sequence.tokens)
+            return
+        # Offer every page again: a twin that kept one out of the cache may have been evicted since.
+        sequence.published_pages = 0
+        self._publish(sequence)
+        self._retired.append((sequence.last_step, sequence.pages))
+        sequence.pages = array("i")
+        sequence.computed = 0
+
+    def _release_retired(self) -> None:
+        retired, self._retired = self._retired, []
+        for step, pages in retired:
+            if step <= self._committed_step:
+                self.pool.release(pages)
+            else:
+                self._retired.append((step, pages))

@@ -1,0 +1,123 @@
+"""All that a node decides: the engine and both halves of the hand-off, with no socket, tensor or clock."""
+
+from collections.abc import Callable
+
+from baton.bootstrap.landings import Landings
+from baton.bootstrap.leases import Leases
+from baton.bootstrap.room import Delivery, Link, LinkDown, Room
+from baton.decode.receiver import Receiver
+from baton.engine.core.outbox import Outbox
+from baton.engine.core.sequence import Sequence
+from baton.engine.engine import Engine
+from baton.prefill.sender import Sender
+from baton.proto.cluster_pb2 import Load
+from baton.proto.node_pb2 import EngineCommand, EngineReport, Failure, Job, Peer
+
+Event = EngineCommand | Delivery | LinkDown
+
+EXPIRY_INTERVAL_S = 0.25
+
+
+class Worker:
+    def __init__(
+        self, engine: Engine, context_length: int, leases: Leases, landings: Landings, dial: Callable[[Peer], Link]
+    ) -> None:
+        self.engine = engine
+        self._scheduler = engine.scheduler
+        self._context_length = context_length
+        self._outbox = Outbox()
+        self.sender = Sender(self._scheduler, leases, self._refusal)
+        self.receiver = Receiver(self._scheduler, self._outbox, landings, dial)
+        self._draining = False
+        self._next_expiry = 0.0
+
+    def handle(self, event: Event, now: float) -> None:
+        if isinstance(event, EngineCommand):
+            self._obey(event, now)
+        elif isinstance(event, Delivery):
+            self._deliver(event, now)
+        else:
+            self._close_rooms(lambda room: room.link is event.link, event.cause, event.message)
+
+    def step(self, now: float) -> None:
+        if now >= self._next_expiry:
+            self._expire(now)
+        plan = self.engine.launch()
+        if plan.revoked:
+            self.receiver.close(plan.revoked.attempt, Failure.CAUSE_RETURNED, "its reserved pages were needed")
+        for sequence in plan.reserved:
+            self.receiver.join(sequence, now)
+
+        finished = self.engine.collect(plan)
+        for span in finished.spans if self.sender.rooms else ():
+            if self.sender.serves(span.sequence):
+                self.sender.send_pages(span, now)
+        for sequence, sampled in finished.tokens:
+            output = self._outbox.emit(sequence, sampled)
+            if self.sender.serves(sequence):
+                self.sender.commit(sequence, output, now)
+
+    def take_report(self) -> EngineReport:
+        return self._outbox.take()
+
+    def load(self) -> Load:
+        return self._scheduler.load()
+
+    def _obey(self, command: EngineCommand, now: float) -> None:
+        for job in command.frame.jobs:
+            self._submit(job, now)
+        for attempt in command.frame.cancels:
+            self._cancel(attempt)
+        if command.detach:
+            for sequence in list(self._scheduler.sequences.values()):
+                if sequence.job.router_id == command.detach:
+                    self._cancel(sequence.attempt)
+        self._draining |= command.drain
+
+    def _submit(self, job: Job, now: float) -> None:
+        sequence = Sequence(job, now, remote=job.HasField("prefill"))
+        if (refusal := self._refusal(sequence)) is not None:
+            self._outbox.fail(job, refusal.cause, refusal.message)
+        elif job.attempt not in self._scheduler.sequences:
+            self._scheduler.submit(sequence)
+
+    def _refusal(self, sequence: Sequence) -> Failure | None:
+        if self._draining:
+            return Failure(cause=Failure.CAUSE_RETURNED, message="the node is draining")
+        pool = self._scheduler.pool
+        limit = min(self._context_length, pool.total_pages * pool.page_size)
+        # The last token is sampled but never computed, so it needs no position.
+        if not 0 < len(sequence.tokens) < sequence.target_length <= limit + 1:
+            message = (
+                f"{len(sequence.tokens)} tokens cannot grow to {sequence.target_length} on a node that holds {limit}"
+            )
+            return Failure(cause=Failure.CAUSE_REFUSED, message=message)
+        return None
+
+    def _cancel(self, attempt: int) -> None:
+        self.sender.close(attempt, Failure.CAUSE_HANDOFF, "the prefill node gave the job up")
+        self.receiver.close(attempt)
+        self._scheduler.end(attempt)
+
+    def _deliver(self, delivery: Delivery, now: float) -> None:
+        link, frame = delivery
+        body = frame.WhichOneof("body")
+        if body == "join":
+            self.sender.admit(link, frame.join, now)
+        elif body == "close":
+            self.sender.close(frame.attempt)
+            self.receiver.close(frame.attempt, frame.close.cause, f"{link.peer_id}: {frame.close.message}")
+        elif frame.attempt in self.receiver.rooms:
+            self.receiver.receive(frame, now)
+
+    def _expire(self, now: float) -> None:
+        self._next_expiry = now + EXPIRY_INTERVAL_S
+        for sequence in [sequence for sequence in self._scheduler.sequences.values() if sequence.deadline < now]:
+            self._outbox.fail(sequence.job, Failure.CAUSE_EXPIRED, "the request's deadline has passed")
+            self._cancel(sequence.attempt)
+        self._close_rooms(lambda room: room.deadline < now, Failure.CAUSE_HANDOFF, "the hand-off timed out")
+
+    def _close_rooms(self, chosen: Callable[[Room], bool], cause: Failure.Cause, message: str) -> None:
+        for half in (self.sender, self.receiver):
+            for attempt in [attempt for attempt, room in half.rooms.items() if chosen(room)]:
+                half.close(attempt, cause, message)

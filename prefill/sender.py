@@ -1,0 +1,73 @@
+"""The sending half of the hand-off: compute a peer's tokens, and lend it the pages. See `bootstrap/room.py`."""
+
+from collections.abc import Callable
+
+from baton.bootstrap.leases import LEASE_SLOTS, Leases
+from baton.bootstrap.room import Link, Room, close_frame, tokens_digest
+from baton.engine.core.plan import Span
+from baton.engine.core.scheduler import Scheduler
+from baton.engine.core.sequence import Sequence
+from baton.proto.bootstrap_pb2 import Commit, Join, Pages, RoomFrame
+from baton.proto.node_pb2 import Failure, Output
+
+
+class Sender:
+    def __init__(self, scheduler: Scheduler, leases: Leases, refusal: Callable[[Sequence], Failure | None]) -> None:
+        self.rooms: dict[int, Room] = {}
+        self._scheduler = scheduler
+        self._pool = scheduler.pool
+        self._leases = leases
+        self._lease_of: dict[int, int] = {}
+        self._refusal = refusal
+
+    def admit(self, link: Link, join: Join, now: float) -> None:
+        job = join.job
+        if job.attempt in self.rooms:
+            return
+        sequence = Sequence(job, now, pause_after_first=True)
+        refusal = self._refusal(sequence)
+        if len(self.rooms) >= LEASE_SLOTS:
+            refusal = Failure(cause=Failure.CAUSE_HANDOFF, message=f"{LEASE_SLOTS} rooms are open already")
+        if refusal is not None:
+            link.send(close_frame(job.attempt, refusal.cause, refusal.message))
+            return
+        self.rooms[job.attempt] = Room(job, link, range(join.first_page, self._pool.pages_for(len(job.tokens))), now)
+        self._lease_of[job.attempt] = self._leases.grant()
+        self._scheduler.submit(sequence)
+
+    def serves(self, sequence: Sequence) -> bool:
+        """By the job's identity, so that a step in flight for a closed room never feeds a later one."""
+        room = self.rooms.get(sequence.attempt)
+        return room is not None and room.job is sequence.job
+
+    def send_pages(self, span: Span, now: float) -> None:
+        """Sends the pages that a finished span completed, so that they travel while the next chunk is computed."""
+        sequence = span.sequence
+        room = self.rooms[sequence.attempt]
+        if span.samples and sequence.finish_reason():
+            return
+        start = room.wanted_pages.start + len(room.held_pages)
+        end = room.wanted_pages.stop if span.samples else span.end // self._pool.page_size
+        for first_page in range(start, end, room.link.block_pages):
+            block = span.pages[first_page : min(end, first_page + room.link.block_pages)]
+            self._pool.retain(block)
+            room.held_pages += block
+            pages = Pages(first_page=first_page, source_pages=block, lease=self._lease_of[sequence.attempt])
+            self._send(room, RoomFrame(attempt=sequence.attempt, pages=pages), now)
+
+    def commit(self, sequence: Sequence, first: Output, now: float) -> None:
+        commit = Commit(tokens_digest=tokens_digest(sequence.tokens[:-1]), first=first)
+        self._send(self.rooms[sequence.attempt], RoomFrame(attempt=sequence.attempt, commit=commit), now)
+
+    def close(self, attempt: int, cause: Failure.Cause = Failure.CAUSE_UNSPECIFIED, message: str = "") -> None:
+        """The one release, safe to call twice. With a cause, the receiver is told, and passes it on to the router."""
+        if room := self.rooms.pop(attempt, None):
+            self._leases.revoke(self._lease_of.pop(attempt))
+            self._pool.release(room.held_pages)
+            self._scheduler.end(attempt)
+            if cause:
+                room.link.send(close_frame(attempt, cause, message))
+
+    def _send(self, room: Room, frame: RoomFrame, now: float) -> None:
+        room.advance(frame, now)
+        room.link.send(frame)

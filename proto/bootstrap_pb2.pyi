@@ -1,0 +1,105 @@
+from baton.proto import cluster_pb2 as _cluster_pb2
+from baton.proto import node_pb2 as _node_pb2
+from google.protobuf.internal import containers as _containers
+from google.protobuf import descriptor as _descriptor
+from google.protobuf import message as _message
+from collections.abc import Iterable as _Iterable, Mapping as _Mapping
+from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
+
+DESCRIPTOR: _descriptor.FileDescriptor
+
+class Hello(_message.Message):
+    __slots__ = ("node_id", "peer_id", "fingerprint", "link_id", "transport")
+    NODE_ID_FIELD_NUMBER: _ClassVar[int]
+    PEER_ID_FIELD_NUMBER: _ClassVar[int]
+    FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
+    LINK_ID_FIELD_NUMBER: _ClassVar[int]
+    TRANSPORT_FIELD_NUMBER: _ClassVar[int]
+    node_id: str
+    peer_id: str
+    fingerprint: _cluster_pb2.Fingerprint
+    link_id: int
+    transport: str
+    def __init__(self, node_id: _Optional[str] = ..., peer_id: _Optional[str] = ..., fingerprint: _Optional[_Union[_cluster_pb2.Fingerprint, _Mapping]] = ..., link_id: _Optional[int] = ..., transport: _Optional[str] = ...) -> None: ...
+
+class Welcome(_message.Message):
+    __slots__ = ("refusal", "transports", "pool")
+    REFUSAL_FIELD_NUMBER: _ClassVar[int]
+    TRANSPORTS_FIELD_NUMBER: _ClassVar[int]
+    POOL_FIELD_NUMBER: _ClassVar[int]
+    refusal: str
+    transports: _containers.RepeatedScalarFieldContainer[str]
+    pool: SharedPool
+    def __init__(self, refusal: _Optional[str] = ..., transports: _Optional[_Iterable[str]] = ..., pool: _Optional[_Union[SharedPool, _Mapping]] = ...) -> None: ...
+
+class SharedPool(_message.Message):
+    __slots__ = ("host", "leases_path", "pages", "path", "cuda")
+    HOST_FIELD_NUMBER: _ClassVar[int]
+    LEASES_PATH_FIELD_NUMBER: _ClassVar[int]
+    PAGES_FIELD_NUMBER: _ClassVar[int]
+    PATH_FIELD_NUMBER: _ClassVar[int]
+    CUDA_FIELD_NUMBER: _ClassVar[int]
+    host: str
+    leases_path: str
+    pages: int
+    path: str
+    cuda: CudaMemory
+    def __init__(self, host: _Optional[str] = ..., leases_path: _Optional[str] = ..., pages: _Optional[int] = ..., path: _Optional[str] = ..., cuda: _Optional[_Union[CudaMemory, _Mapping]] = ...) -> None: ...
+
+class CudaMemory(_message.Message):
+    __slots__ = ("ipc_handle", "offset")
+    IPC_HANDLE_FIELD_NUMBER: _ClassVar[int]
+    OFFSET_FIELD_NUMBER: _ClassVar[int]
+    ipc_handle: bytes
+    offset: int
+    def __init__(self, ipc_handle: _Optional[bytes] = ..., offset: _Optional[int] = ...) -> None: ...
+
+class RoomFrame(_message.Message):
+    __slots__ = ("attempt", "join", "pages", "commit", "close")
+    ATTEMPT_FIELD_NUMBER: _ClassVar[int]
+    JOIN_FIELD_NUMBER: _ClassVar[int]
+    PAGES_FIELD_NUMBER: _ClassVar[int]
+    COMMIT_FIELD_NUMBER: _ClassVar[int]
+    CLOSE_FIELD_NUMBER: _ClassVar[int]
+    attempt: int
+    join: Join
+    pages: Pages
+    commit: Commit
+    close: Close
+    def __init__(self, attempt: _Optional[int] = ..., join: _Optional[_Union[Join, _Mapping]] = ..., pages: _Optional[_Union[Pages, _Mapping]] = ..., commit: _Optional[_Union[Commit, _Mapping]] = ..., close: _Optional[_Union[Close, _Mapping]] = ...) -> None: ...
+
+class Join(_message.Message):
+    __slots__ = ("job", "first_page")
+    JOB_FIELD_NUMBER: _ClassVar[int]
+    FIRST_PAGE_FIELD_NUMBER: _ClassVar[int]
+    job: _node_pb2.Job
+    first_page: int
+    def __init__(self, job: _Optional[_Union[_node_pb2.Job, _Mapping]] = ..., first_page: _Optional[int] = ...) -> None: ...
+
+class Pages(_message.Message):
+    __slots__ = ("first_page", "source_pages", "lease", "payload_bytes")
+    FIRST_PAGE_FIELD_NUMBER: _ClassVar[int]
+    SOURCE_PAGES_FIELD_NUMBER: _ClassVar[int]
+    LEASE_FIELD_NUMBER: _ClassVar[int]
+    PAYLOAD_BYTES_FIELD_NUMBER: _ClassVar[int]
+    first_page: int
+    source_pages: _containers.RepeatedScalarFieldContainer[int]
+    lease: int
+    payload_bytes: int
+    def __init__(self, first_page: _Optional[int] = ..., source_pages: _Optional[_Iterable[int]] = ..., lease: _Optional[int] = ..., payload_bytes: _Optional[int] = ...) -> None: ...
+
+class Commit(_message.Message):
+    __slots__ = ("tokens_digest", "first")
+    TOKENS_DIGEST_FIELD_NUMBER: _ClassVar[int]
+    FIRST_FIELD_NUMBER: _ClassVar[int]
+    tokens_digest: bytes
+    first: _node_pb2.Output
+    def __init__(self, tokens_digest: _Optional[bytes] = ..., first: _Optional[_Union[_node_pb2.Output, _Mapping]] = ...) -> None: ...
+
+class Close(_message.Message):
+    __slots__ = ("cause", "message")
+    CAUSE_FIELD_NUMBER: _ClassVar[int]
+    MESSAGE_FIELD_NUMBER: _ClassVar[int]
+    cause: _node_pb2.Failure.Cause
+    message: str
+    def __init__(self, cause: _Optional[_Union[_node_pb2.Failure.Cause, str]] = ..., message: _Optional[str] = ...) -> None: ...
