@@ -1,0 +1,129 @@
+"""Turns a step's logits into tokens, without making the host wait for the device.
+
+A token depends on its row of logits, the request's parameters and the history, and on nothing that an earlier step
+left behind. What is kept here for a sequence is a cache, and goes when the sequence does.
+"""
+
+import math
+from array import array
+from weakref import WeakKeyDictionary
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from baton.engine.core.plan import Sampled, Span
+from baton.engine.core.sequence import Sequence
+from baton.kernels.sampling import MAX_TOP_LOGPROBS, ROW, Logprobs, sample
+from baton.proto.node_pb2 import Job, Sampling
+
+# A temperature beyond these draws as they do, and within them the arithmetic is safe in float32.
+MIN_TEMPERATURE, MAX_TEMPERATURE = 1e-30, 1e20
+
+
+class SampledStep:
+    """A step's results on their way to the host. `tokens` stays on the device, for the next step to read."""
+
+    def __init__(self, tokens: Tensor, logprobs: Logprobs | None, rows: NDArray[np.void]) -> None:
+        self.tokens = tokens
+        self._rows = rows
+        # Each copy lands in pinned memory of its own, so a later step cannot overwrite it.
+        self._host_tokens = tokens.to("cpu", non_blocking=True)
+        self._host_logprobs = [part.to("cpu", non_blocking=True) for part in logprobs or ()]
+        self._copied = None
+        if tokens.is_cuda:
+            self._copied = torch.cuda.Event(blocking=True)
+            self._copied.record(torch.cuda.current_stream(tokens.device))
+
+    def wait(self) -> list[Sampled]:
+        """Blocks until all that was queued up to the sampling has run."""
+        if self._copied is not None:
+            self._copied.synchronize()
+        tokens = self._host_tokens.tolist()
+        if not self._host_logprobs:
+            return [Sampled(token) for token in tokens]
+        values, top_tokens = (part.tolist() for part in self._host_logprobs)
+        asked = self._rows[["logprobs", "top_logprobs"]].tolist()
+        return [
+            Sampled(token, value[0], tuple(top[:count]), tuple(value[1 : 1 + count])) if wanted else Sampled(token)
+            for token, value, top, (wanted, count) in zip(tokens, values, top_tokens, asked, strict=True)
+        ]
+
+
+class SeenTokens:
+    """The distinct tokens that a sequence's penalties apply to, each with the number of times it was output."""
+
+    def __init__(self, sequence: Sequence) -> None:
+        # Only the repetition penalty looks at the prompt.
+        repetition = sequence.sampling.repetition_penalty not in (0, 1)
+        prompt = dict.fromkeys(sequence.tokens[: sequence.prompt_length] if repetition else ())
+        self._count_index = {token: 2 * entry + 1 for entry, token in enumerate(prompt)}
+        # Token, count, token, count.
+        self._entries = array("i", [0]) * (2 * len(prompt))
+        self._entries[::2] = array("i", prompt)
+        self._end = sequence.prompt_length
+
+    def up_to(self, tokens: "array[int]", end: int) -> "array[int]":
+        """Reads only the tokens that are new since the last call."""
+        assert self._end <= end <= len(tokens), "a history only grows, and is known up to the sampled position"
+        for token in tokens[self._end : end]:
+            if token not in self._count_index:
+                self._count_index[token] = len(self._entries) + 1
+                self._entries.extend((token, 0))
+            self._entries[self._count_index[token]] += 1
+        self._end = end
+        return self._entries
+
+
+class Sampler:
+    def __init__(self, vocab_size: int, device: torch.device | str) -> None:
+        self.vocab_size = vocab_size
+        self.device = torch.device(device)
+        self._known: WeakKeyDictionary[Sequence, tuple[bytes, SeenTokens | None]] = WeakKeyDictionary()
+
+    def sample(self, logits: Tensor, spans: list[Span]) -> SampledStep:
+        """Samples the token at each span's end from its row of `logits`, which later work may overwrite."""
+        assert logits.shape == (len(spans), self.vocab_size)
+        records, seen, seen_offsets = bytearray(), array("i"), [0]
+        for span in spans:
+            record, seen_tokens = self._known.get(span.sequence) or self._learn(span.sequence)
+            records += record
+            if seen_tokens is not None:
+                seen += seen_tokens.up_to(span.sequence.tokens, span.end)
+            seen_offsets.append(len(seen) // 2)
+        rows = np.frombuffer(records, ROW)
+        rows["position"] = [span.end for span in spans]
+        if seen:
+            rows["seen_start"], rows["seen_end"] = seen_offsets[:-1], seen_offsets[1:]
+        return SampledStep(*sample(logits, rows, np.frombuffer(seen, np.int32).reshape(-1, 2)), rows)
+
+    def warm_up(self, dtype: torch.dtype) -> None:
+        """Compiles every kernel. Parameters and batch sizes make no variants, so one row that asks for all will do."""
+        sampling = Sampling(temperature=1, top_p=0.5, repetition_penalty=2, logprobs=True)
+        sequence = Sequence(Job(tokens=[0], prompt_length=1, sampling=sampling), now=0)
+        logits = torch.zeros((1, self.vocab_size), dtype=dtype, device=self.device)
+        self.sample(logits, [Span(sequence, 0, 1, sequence.pages, samples=True)]).wait()
+
+    def _learn(self, sequence: Sequence) -> tuple[bytes, SeenTokens | None]:
+        sampling = sequence.sampling
+        penalised = sampling.presence_penalty or sampling.frequency_penalty or sampling.repetition_penalty not in (0, 1)
+        known = self._known[sequence] = _record(sampling, self.vocab_size), SeenTokens(sequence) if penalised else None
+        return known
+
+
+def _record(sampling: Sampling, vocab_size: int) -> bytes:
+    """The fields of a ROW that hold for a whole request."""
+    greedy = sampling.temperature == 0 or sampling.top_p == 0 or sampling.top_k == 1
+    row = np.zeros((), ROW)
+    row["seed"] = sampling.seed
+    row["inverse_temperature"] = 0 if greedy else 1 / min(max(sampling.temperature, MIN_TEMPERATURE), MAX_TEMPERATURE)
+    row["top_k"] = sampling.top_k if sampling.top_k < vocab_size else 0
+    row["top_p"] = sampling.top_p
+    row["log_min_p"] = math.log(sampling.min_p) if sampling.min_p else -math.inf
+    row["repetition_penalty"] = sampling.repetition_penalty or 1  # 0 is an unset field
+    row["presence_penalty"] = sampling.presence_penalty
+    row["frequency_penalty"] = sampling.frequency_penalty
+    row["logprobs"] = sampling.logprobs
+    row["top_logprobs"] = min(sampling.top_logprobs, MAX_TOP_LOGPROBS, vocab_size)
+    return row.tobytes()

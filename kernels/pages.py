@@ -1,0 +1,61 @@
+"""Moves whole KV pages, for all layers at once.
+
+A pool is [layers, pages, ...], and a block is a pool that holds just the pages being moved. Page ids are int32 tensors
+on the pool's device. The caller keeps them inside the pool, and names no target page twice.
+"""
+
+import torch
+from torch import Tensor
+
+
+def gather_pages(pool: Tensor, page_ids: Tensor) -> Tensor:
+    """Returns `pool[:, page_ids]`."""
+    block = pool.new_empty((pool.shape[0], page_ids.numel(), *pool.shape[2:]))
+    _move(pool, page_ids, block, None)
+    return block
+
+
+def scatter_pages(pool: Tensor, page_ids: Tensor, block: Tensor) -> None:
+    """`pool[:, page_ids] = block`"""
+    _move(block, None, pool, page_ids)
+
+
+def copy_pages(source_pool: Tensor, source_ids: Tensor, pool: Tensor, page_ids: Tensor) -> None:
+    """`pool[:, page_ids] = source_pool[:, source_ids]`. The source may be another process's memory."""
+    _move(source_pool, source_ids, pool, page_ids)
+
+
+def _move(source: Tensor, source_ids: Tensor | None, target: Tensor, target_ids: Tensor | None) -> None:
+    """No ids means every page, in order."""
+    if _layout(source) != _layout(target):
+        raise ValueError(f"pages of {_layout(source)} do not fit a pool of {_layout(target)}")
+    count, target_count = _count(source, source_ids), _count(target, target_ids)
+    if count != target_count:
+        raise ValueError(f"{count} source pages for {target_count} target pages")
+    if target.is_cuda:
+        from baton.kernels import pages_triton
+
+        pages_triton.move_pages(source, source_ids, target, target_ids, count)
+    elif target_ids is None:
+        assert source_ids is not None
+        torch.index_select(source, 1, source_ids, out=target)
+    elif source_ids is None:
+        target.index_copy_(1, target_ids.long(), source)
+    else:
+        # Page by page, so that the bytes move once and need no block in between.
+        for source_id, target_id in zip(source_ids.tolist(), target_ids.tolist(), strict=True):
+            target[:, target_id] = source[:, source_id]
+
+
+def _layout(pool: Tensor) -> tuple[str, torch.dtype, int, tuple[int, ...]]:
+    return pool.device.type, pool.dtype, pool.shape[0], tuple(pool.shape[2:])
+
+
+def _count(pool: Tensor, page_ids: Tensor | None) -> int:
+    if not pool[:1].is_contiguous():
+        raise ValueError("each layer of a pool or block must be contiguous")
+    if page_ids is None:
+        return pool.shape[1]
+    if page_ids.ndim != 1 or page_ids.dtype != torch.int32 or page_ids.device.type != pool.device.type:
+        raise ValueError("page ids must be a vector of int32 on the pool's device")
+    return page_ids.shape[0]
