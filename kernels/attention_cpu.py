@@ -1,0 +1,175 @@
+"""Paged attention on the CPU.
+
+A step is cut into *groups*: decode rows of similar length, or a run of one chunk's tokens. A layer costs each group
+one gather of its keys and values and one attention call. Indexes and masks are made once a step, for each window.
+"""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch.nn.functional import pad, scaled_dot_product_attention
+
+from baton.kernels.attention_work import Geometry, Ints, Spans
+
+CHUNK_GROUP_TOKENS = 256
+# Rows join a group while its gathered keys and values stay in the cache, and while padding one to the longest
+# costs less than a call of its own.
+GROUP_VALUES = 1 << 20
+PADDING_VALUES = 1 << 16
+
+# The exact path multiplies matrices of one shape only, so the BLAS has no choice that a batch could sway.
+TILE_QUERIES = 8
+TILE_KEYS = 128
+EXACT_GROUP_SCORES = 1 << 21
+
+
+class Group(NamedTuple):
+    rows: torch.Tensor  # [sequences * tokens]
+    gather: torch.Tensor  # [2, sequences, kv_heads, keys] flattened; vectors of the cache
+    mask: torch.Tensor  # [sequences, 1, tokens, keys]; 0 or -inf
+
+
+class CpuWork:
+    def __init__(self, geometry: Geometry, spans: Spans) -> None:
+        self._geometry = geometry
+        self._spans = spans
+        self._groups: dict[int, list[Group]] = {}
+
+    def groups(self, window: int) -> list[Group]:
+        if window not in self._groups:
+            self._groups[window] = [*self._decode_groups(window), *self._chunk_groups(window)]
+        return self._groups[window]
+
+    def _key_range(self, starts: Ints, ends: Ints, window: int) -> tuple[Ints, Ints]:
+        """The first key and the number of keys to gather for these tokens; whole tiles when exact."""
+        tile = TILE_KEYS if self._geometry.exact else 1
+        firsts = np.maximum(starts + 1 - window, 0) // tile * tile
+        return firsts, (ends - firsts + (tile - 1)) // tile * tile
+
+    def _gather(self, chosen: Ints, keys: Ints, ends: Ints) -> torch.Tensor:
+        """Keys past a sequence's end repeat its last one, since unwritten positions may hold NaN."""
+        kv_heads, page_size = self._geometry.kv_heads, self._geometry.page_size
+        keys = np.minimum(keys, ends[:, None] - 1)
+        pages = self._spans.tables[self._spans.table_starts[chosen, None] + keys // page_size].astype(np.int64)
+        vectors = pages * (2 * kv_heads * page_size) + keys % page_size
+        planes = np.arange(2 * kv_heads).reshape(2, 1, kv_heads, 1) * page_size
+        return torch.from_numpy((vectors[None, :, None, :] + planes).ravel())
+
+    def _mask(self, distances: Ints, window: int) -> torch.Tensor:
+        visible = (distances >= 0) & (distances < window)
+        return torch.from_numpy(np.where(visible, np.float32(0), np.float32(-np.inf)))
+
+    def _decode_groups(self, window: int) -> Iterator[Group]:
+        spans = self._spans
+        values_per_key = 2 * self._geometry.kv_heads * self._geometry.head_dim
+        firsts, counts = self._key_range(spans.starts, spans.ends, window)
+        waiting = (spans.ends - spans.starts == 1).nonzero()[0]
+        waiting = waiting[np.argsort(-counts[waiting])]
+        while len(waiting):
+            longest = int(counts[waiting[0]])
+            fitting = waiting[: max(1, GROUP_VALUES // (longest * values_per_key))]
+            chosen = fitting[(longest - counts[fitting]) <= PADDING_VALUES // values_per_key]
+            waiting = waiting[len(chosen) :]
+            keys = firsts[chosen, None] + np.arange(longest)
+            mask = self._mask(spans.starts[chosen, None] - keys, window)[:, None, None, :]
+            yield Group(
+                torch.from_numpy(spans.first_rows[chosen]), self._gather(chosen, keys, spans.ends[chosen]), mask
+            )
+
+    def _chunk_groups(self, window: int) -> Iterator[Group]:
+        spans = self._spans
+        for span in (spans.ends - spans.starts > 1).nonzero()[0]:
+            span_start, span_end = int(spans.starts[span]), int(spans.ends[span])
+            for start in range(span_start, span_end, CHUNK_GROUP_TOKENS):
+                end = min(start + CHUNK_GROUP_TOKENS, span_end)
+                (first,), (count,) = self._key_range(np.array([start]), np.array([end]), window)
+                gather = self._gather(np.array([span]), first + np.arange(count)[None], np.array([end]))
+                # With the tokens in reverse, each row of the mask is the row above moved left by one key,
+                # so the whole mask is a view of one line.
+                line = self._mask(end - 1 - first - np.arange(count + end - start), window)
+                mask = line.as_strided((1, 1, end - start, int(count)), (0, 0, 1, 1))
+                rows = torch.arange(end - 1, start - 1, -1) + (int(spans.first_rows[span]) - span_start)
+                yield Group(rows, gather, mask)
+
+
+def attend(
+    q: torch.Tensor, cache: torch.Tensor, geometry: Geometry, work: CpuWork, scale: float, window: int
+) -> torch.Tensor:
+    kv_heads, head_dim = geometry.kv_heads, geometry.head_dim
+    vectors = cache.view(-1, head_dim)
+    out = torch.zeros(q.shape, dtype=q.dtype)
+    for rows, gather, mask in work.groups(window):
+        sequences, _, tokens, keys = mask.shape
+        k, v = vectors.index_select(0, gather).float().view(2, sequences, kv_heads, keys, head_dim)
+        queries = q.index_select(0, rows).float()
+        if geometry.exact:
+            result = _attend_exactly(queries * scale, k, v, mask)
+        elif tokens == 1:
+            # The heads of a group stand in for tokens, so that they share one pass over the keys.
+            queries = queries.view(sequences, kv_heads, -1, head_dim)
+            result = scaled_dot_product_attention(queries, k, v, mask, scale=scale)
+        else:
+            queries = queries.transpose(0, 1)[None]
+            result = scaled_dot_product_attention(queries, k, v, mask, scale=scale, enable_gqa=True).transpose(1, 2)
+        out.index_copy_(0, rows, result.reshape(-1, geometry.heads, head_dim).to(q.dtype))
+    return out
+
+
+def _attend_exactly(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
+    sequences, kv_heads, keys, head_dim = k.shape
+    group = q.shape[1] // kv_heads
+    q = q.view(sequences, -1, kv_heads, group, head_dim)
+    step = max(TILE_QUERIES, EXACT_GROUP_SCORES // (group * keys))
+    if mask.shape[2] == 1:
+        return _attend_tiles(q, k, v, mask)
+    heads = [
+        torch.cat(
+            [
+                _attend_tiles(
+                    q[:, start : start + step, head : head + 1],
+                    k[:, head : head + 1],
+                    v[:, head : head + 1],
+                    mask[:, :, start : start + step],
+                )
+                for start in range(0, q.shape[1], step)
+            ],
+            dim=1,
+        )
+        for head in range(kv_heads)
+    ]
+    return torch.cat(heads, dim=2)
+
+
+def _attend_tiles(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
+    """q is [sequences, tokens, kv_heads, group, head_dim], as is the result.
+
+    A query's maximum is the same in any order. Its sums run within a tile of keys, then over the tiles from first to
+    last, where a tile that it cannot see adds exactly zero.
+    """
+    sequences, tokens, kv_heads, group, head_dim = q.shape
+    pairs, tiles, queries = sequences * kv_heads, k.shape[2] // TILE_KEYS, tokens * group
+    q = pad(q.transpose(1, 2).reshape(pairs, 1, queries, head_dim), (0, 0, 0, -queries % TILE_QUERIES))
+    k = k.reshape(pairs, tiles, TILE_KEYS, head_dim)
+    scores = _tile_products(q.expand(-1, tiles, -1, -1), k.transpose(2, 3))  # [pairs, tiles, padded queries, TILE_KEYS]
+    weights = scores[:, :, :queries]
+    mask = mask.unflatten(3, (tiles, TILE_KEYS)).transpose(2, 3).unsqueeze(4)
+    weights.view(sequences, kv_heads, tiles, tokens, group, TILE_KEYS).add_(mask)
+    weights.sub_(weights.amax(3, keepdim=True).amax(1, keepdim=True)).exp_()
+    totals = scores.sum(3, keepdim=True)[:, :, :queries].cumsum(1)[:, -1]
+    sums = _tile_products(scores, v.reshape(pairs, tiles, TILE_KEYS, head_dim))[:, :, :queries].cumsum(1)[:, -1]
+    return (sums / totals).view(sequences, kv_heads, tokens, group, head_dim).transpose(1, 2)
+
+
+def _tile_products(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
+    """`left @ right` over two batch dimensions, TILE_QUERIES rows at a time."""
+    pairs, tiles, rows, inner = left.shape
+    left, right = left.flatten(0, 1), right.flatten(0, 1)
+    if rows == TILE_QUERIES:
+        return torch.bmm(left, right).unflatten(0, (pairs, tiles))
+    blocks = rows // TILE_QUERIES
+    out = torch.empty(pairs * tiles, blocks, TILE_QUERIES, right.shape[2])
+    for a, b, product in zip(left, right, out, strict=True):
+        torch.bmm(a.view(blocks, TILE_QUERIES, inner), b.expand(blocks, -1, -1), out=product)
+    return out.view(pairs, tiles, rows, -1)

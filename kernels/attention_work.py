@@ -1,0 +1,180 @@
+"""Divides a step's attention into work for the GPU. numpy only, with no loop over sequences.
+
+A span of one token is cut along its keys into *splits*, since one row cannot fill the GPU. A longer span is cut
+along its tokens into *blocks*. The kernels read both, and the page tables, from one array of words:
+
+    [number of splits, 0, 0, 0] [splits, 8 words each] [blocks, 4 words each] [page tables, end to end]
+"""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import numpy.typing as npt
+import torch
+
+Ints = npt.NDArray[np.signedinteger[Any]]
+
+HEADER_WORDS = 4
+SPLIT_WORDS = 8  # row, position, table, index among the row's splits, their number, counter, segment start, end
+BLOCK_WORDS = 4  # first row, first position, table, tokens
+
+# Exact attention cuts keys into segments at fixed positions. A segment's size doubles once its start reaches
+# SEGMENT_GROWTH sizes, which keeps a context of 128k to 28 partial results.
+FIRST_SEGMENT_TOKENS = 512
+SEGMENT_GROWTH = 8
+
+LEAST_SPLIT_TOKENS = 128
+MOST_SPLITS = 32
+SPLITS_PER_PROCESSOR = 2
+PROGRAMS_PER_PROCESSOR = 8
+
+
+@dataclass(frozen=True)
+class Geometry:
+    heads: int
+    kv_heads: int
+    head_dim: int
+    page_size: int
+    dtype: torch.dtype
+    exact: bool
+
+    def __post_init__(self) -> None:
+        if not 0 < self.kv_heads <= self.heads or self.heads % self.kv_heads or self.group > 128:
+            raise ValueError(f"{self.heads} heads must be 1 to 128 times the {self.kv_heads} key-value heads")
+        if not 1 <= self.head_dim <= 256:
+            raise ValueError(f"head_dim must be from 1 to 256, not {self.head_dim}")
+        if not 1 <= self.page_size <= 256:
+            raise ValueError(f"page_size must be from 1 to 256, not {self.page_size}")
+        if self.dtype not in (torch.float32, torch.float16, torch.bfloat16):
+            raise ValueError(f"attention does not support {self.dtype}")
+
+    @property
+    def group(self) -> int:
+        return self.heads // self.kv_heads
+
+
+class Tile(NamedTuple):
+    queries: int  # a query is one head of one token
+    keys: int
+    warps: int
+    stages: int
+
+
+class Spans(NamedTuple):
+    starts: Ints
+    ends: Ints
+    first_rows: Ints
+    table_starts: Ints
+    tables: Ints
+
+
+class GpuPlan(NamedTuple):
+    arrivals: Ints  # zeros, one for each row and KV head, in which splits count themselves off
+    words: Ints
+    split_tile: Tile
+    split_programs: int
+    partials: int
+    block_tile: Tile
+    first_block_word: int
+    blocks: int
+
+
+class GpuWork(NamedTuple):
+    plan: GpuPlan
+    arrivals: torch.Tensor
+    words: torch.Tensor
+
+
+def ranks(counts: Ints) -> tuple[Ints, Ints]:
+    """For groups of these sizes laid end to end: each member's group, and its index in that group."""
+    owner = np.arange(len(counts)).repeat(counts)
+    return owner, np.arange(len(owner)) - (counts.cumsum() - counts)[owner]
+
+
+def choose_tiles(geometry: Geometry) -> tuple[Tile, Tile]:
+    """The tiles of a split and of a block. Exact attention needs both to take the same number of keys."""
+    queries = max(16, 1 << (geometry.group - 1).bit_length())
+    if geometry.dtype == torch.float32:
+        return Tile(queries, 32, 4, 2), Tile(max(queries, 32), 32, 8, 2)
+    if geometry.head_dim > 128:
+        return Tile(queries, 32, 4, 3), Tile(max(queries, 64), 32, 8, 3)
+    return Tile(queries, 64, 4, 3), Tile(128, 64 if geometry.exact else 128, 8, 3)
+
+
+def segment_bounds(context_length: int) -> Ints:
+    bounds, size = [0], FIRST_SEGMENT_TOKENS
+    while bounds[-1] < context_length:
+        bounds.append(bounds[-1] + size)
+        if bounds[-1] >= SEGMENT_GROWTH * size:
+            size *= 2
+    return np.array(bounds)
+
+
+class WorkPlanner:
+    def __init__(self, geometry: Geometry, context_length: int, processors: int) -> None:
+        self._geometry = geometry
+        self._split_tile, self._block_tile = choose_tiles(geometry)
+        self._bounds = segment_bounds(context_length)
+        self._splits_wanted = max(1, processors * SPLITS_PER_PROCESSOR // geometry.kv_heads)
+        self._most_programs = processors * PROGRAMS_PER_PROCESSOR
+
+    def most_words(self, rows: int) -> int:
+        """Bounds a padded batch's arrivals and words, apart from its page tables."""
+        return rows * self._geometry.kv_heads + HEADER_WORDS + SPLIT_WORDS * self._most_splits(rows)
+
+    def _most_splits(self, rows: int) -> int:
+        if self._geometry.exact:
+            return rows * (len(self._bounds) - 1)
+        return min(rows * MOST_SPLITS, rows + self._splits_wanted)
+
+    def plan(self, spans: Spans, pad_to: int) -> GpuPlan:
+        single = spans.ends - spans.starts == 1
+        splits = self._splits(spans, single.nonzero()[0])
+        blocks = self._blocks(spans, (~single).nonzero()[0])
+        first_block_word = HEADER_WORDS + splits.size
+        splits[:, 2] += first_block_word + blocks.size
+        blocks[:, 2] += first_block_word + blocks.size
+        header = np.array([len(splits), 0, 0, 0], np.int32)
+        words = np.concatenate((header, splits.ravel(), blocks.ravel(), spans.tables))
+        # A graph's grid and workspace must serve any contexts.
+        room = self._most_splits(pad_to) if pad_to else len(splits)
+        kv_heads = self._geometry.kv_heads
+        arrivals = np.zeros((pad_to or int(single.sum())) * kv_heads, np.int32)
+        programs = min(room * kv_heads, self._most_programs)
+        return GpuPlan(
+            arrivals, words, self._split_tile, programs, room, self._block_tile, first_block_word, len(blocks)
+        )
+
+    def _splits(self, spans: Spans, chosen: Ints) -> Ints:
+        chosen = chosen[np.argsort(-spans.ends[chosen])]  # longest first, so that short work fills the tail
+        ends = spans.ends[chosen]
+        if self._geometry.exact:
+            counts = self._bounds.searchsorted(ends)
+        else:
+            tokens = max(LEAST_SPLIT_TOKENS, -(-int(ends.sum()) // self._splits_wanted))
+            counts = np.minimum((ends + (tokens - 1)) // tokens, MOST_SPLITS)
+        owner, index = ranks(counts)
+        span = chosen[owner]
+        splits = np.zeros((len(owner), SPLIT_WORDS), np.int32)
+        splits[:, 0] = spans.first_rows[span]
+        splits[:, 1] = spans.starts[span]
+        splits[:, 2] = spans.table_starts[span]
+        splits[:, 3] = index
+        splits[:, 4] = counts[owner]
+        splits[:, 5] = owner
+        if self._geometry.exact:
+            splits[:, 6] = self._bounds[index]
+            splits[:, 7] = self._bounds[index + 1]
+        return splits
+
+    def _blocks(self, spans: Spans, chosen: Ints) -> Ints:
+        if not len(chosen):
+            return np.zeros((0, BLOCK_WORDS), np.int32)
+        tokens = self._block_tile.queries // self._geometry.group
+        owner, index = ranks((spans.ends[chosen] - spans.starts[chosen] + (tokens - 1)) // tokens)
+        span = chosen[owner]
+        positions = spans.starts[span] + index * tokens
+        rows = spans.first_rows[span] + index * tokens
+        columns = (rows, positions, spans.table_starts[span], np.minimum(spans.ends[span] - positions, tokens))
+        return np.stack(columns, axis=1, dtype=np.int32)[np.argsort(-positions)]

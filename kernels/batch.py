@@ -1,0 +1,135 @@
+"""A step's metadata: where each row sits in its sequence and in the pool, and how attention divides the work.
+
+Rows are the spans' tokens, end to end. Everything the GPU needs is packed into one int32 buffer and sent in one copy.
+"""
+
+from array import array
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import Protocol
+
+import numpy as np
+import torch
+
+from baton.kernels.attention_cpu import CpuWork
+from baton.kernels.attention_work import Geometry, GpuWork, Ints, Spans, WorkPlanner, ranks
+
+MAX_EXTRA_PER_ROW = 8
+
+
+class Span(Protocol):
+    """Positions `start` up to `end` of one sequence, whose page table covers at least `end`."""
+
+    @property
+    def start(self) -> int: ...
+    @property
+    def end(self) -> int: ...
+    @property
+    def pages(self) -> "array[int]": ...
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Shares no memory with the spans that it was built from."""
+
+    positions: torch.Tensor  # int32 [rows]; 0 in a padding row
+    slots: torch.Tensor  # int32 [rows]; -1 in a padding row
+    extra: torch.Tensor  # int32; the caller's own values
+    geometry: Geometry
+    work: CpuWork | GpuWork
+
+
+class BatchBuilder:
+    """Builds batches for one model. With `exact`, a row's attention depends on its own sequence alone, bit for bit.
+
+    `graph_rows` is the largest `pad_to` that `build` will be given.
+    """
+
+    def __init__(
+        self,
+        *,
+        heads: int,
+        kv_heads: int,
+        head_dim: int,
+        page_size: int,
+        dtype: torch.dtype,
+        device: torch.device,
+        context_length: int,
+        graph_rows: int = 0,
+        exact: bool = False,
+    ) -> None:
+        self._geometry = Geometry(heads, kv_heads, head_dim, page_size, dtype, exact)
+        self._device = device
+        self._context_length = context_length
+        self._graph_rows = graph_rows
+        self._planner = self._new_planner()
+        pages = -(-context_length // page_size)
+        work_words = self._planner.most_words(graph_rows) if self._planner else 0
+        words = graph_rows * (2 + MAX_EXTRA_PER_ROW + pages) + work_words + 32
+        self._graph_buffer = torch.zeros(words, dtype=torch.int32, device=device)
+
+    def _new_planner(self) -> WorkPlanner | None:
+        if self._device.type == "cpu":
+            return None
+        processors = torch.cuda.get_device_properties(self._device).multi_processor_count
+        return WorkPlanner(self._geometry, self._context_length, processors)
+
+    def build(self, spans: Sequence[Span], extra: Sequence[int] = (), pad_to: int = 0) -> Batch:
+        """Starts the copy on the current stream and returns at once. `extra` (token ids, say) rides along in it.
+
+        `pad_to` is for CUDA graphs: every span must be one token, and there may be none. All batches with the same
+        `pad_to` and `len(extra)` have the same addresses and launch the same grids, so a graph captured with one
+        replays any other. Padded batches share their memory: queue the work for one before building the next.
+        """
+        flat = self._flatten(spans)
+        positions, slots = self._place(flat)
+        if pad_to:
+            if not len(positions) == len(spans) <= pad_to <= self._graph_rows:
+                raise ValueError(f"{len(spans)} spans of {len(positions)} tokens cannot be padded to {pad_to} rows")
+            if len(extra) > MAX_EXTRA_PER_ROW * self._graph_rows:
+                raise ValueError(f"a padded batch takes at most {MAX_EXTRA_PER_ROW} extra values for each graph row")
+            positions = np.concatenate((positions, np.zeros(pad_to - len(spans), np.int32)))
+            slots = np.concatenate((slots, np.full(pad_to - len(spans), -1, np.int32)))
+        sections = [positions, slots, np.asarray(extra, np.int32)]
+        if self._planner is None:
+            tensors = [torch.tensor(section, dtype=torch.int32) for section in sections]
+            return Batch(tensors[0], tensors[1], tensors[2], self._geometry, CpuWork(self._geometry, flat))
+        plan = self._planner.plan(flat, pad_to)
+        tensors = self._send([*sections, plan.arrivals, plan.words], fixed=pad_to > 0)
+        return Batch(tensors[0], tensors[1], tensors[2], self._geometry, GpuWork(plan, tensors[3], tensors[4]))
+
+    def _flatten(self, spans: Sequence[Span]) -> Spans:
+        page_size = self._geometry.page_size
+        starts = np.array([span.start for span in spans], np.int32)
+        ends = np.array([span.end for span in spans], np.int32)
+        if ((starts < 0) | (ends <= starts) | (ends > self._context_length)).any():
+            raise ValueError(f"a span must hold at least one position, from 0 up to {self._context_length}")
+        counts = (ends + (page_size - 1)) // page_size
+        tables = b"".join([span.pages[:count] for span, count in zip(spans, counts.tolist(), strict=True)])
+        if len(tables) != 4 * counts.sum():
+            raise ValueError("a span's page table must be an array('i') that covers its end")
+        lengths = ends - starts
+        return Spans(
+            starts, ends, lengths.cumsum() - lengths, counts.cumsum() - counts, np.frombuffer(tables, np.int32)
+        )
+
+    def _place(self, spans: Spans) -> tuple[Ints, Ints]:
+        """Each row's position and slot."""
+        page_size = self._geometry.page_size
+        owner, rank = ranks(spans.ends - spans.starts)
+        positions = spans.starts[owner] + rank
+        pages = spans.tables[spans.table_starts[owner] + positions // page_size]
+        return positions, pages * page_size + positions % page_size
+
+    def _send(self, sections: list[Ints], fixed: bool) -> list[torch.Tensor]:
+        # Triton compiles a variant for each pointer alignment, so every section starts on 16 bytes.
+        *offsets, words = accumulate((-(-len(section) // 4) * 4 for section in sections), initial=0)
+        # torch's pinned allocator does not reuse a block until the copy from it has run.
+        staging = torch.empty(words, dtype=torch.int32, pin_memory=self._device.type == "cuda")
+        host = staging.numpy()
+        for offset, section in zip(offsets, sections, strict=True):
+            host[offset : offset + len(section)] = section
+        buffer = self._graph_buffer[:words] if fixed else torch.empty_like(staging, device=self._device)
+        buffer.copy_(staging, non_blocking=True)
+        return [buffer[offset : offset + len(section)] for offset, section in zip(offsets, sections, strict=True)]
