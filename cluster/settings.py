@@ -34,6 +34,11 @@ class Settings:
     metrics_port: int = flag(0, (ROUTER | NODE) - UP, "Port of /metrics; 0 picks a free one.", min=0, max=65535)
     cluster: str | None = flag(None, EVERY_PART, "Parts that share this name find each other; 'default' if unset.")
     etcd: str | None = flag(None, EVERY_PART, "URL[,URL] of etcd, for membership in place of the run directory.")
+    etcd_ca: str | None = flag(None, EVERY_PART, "PEM file of the CA of an https etcd; gRPC's public roots if unset.")
+    etcd_cert: str | None = flag(None, EVERY_PART, "PEM file of the client certificate to show to etcd.")
+    etcd_key: str | None = flag(None, EVERY_PART, "PEM file of that certificate's key.")
+    etcd_user: str | None = flag(None, EVERY_PART, "User to log in to etcd as.")
+    etcd_password: str | None = flag(None, EVERY_PART, "That user's password.", secret=True)
     log_level: Literal["debug", "info", "warning", "error"] = flag("info", EVERY_PART, "Least level that is logged.")
 
     revision: str | None = flag(None, ROUTER | NODE, "Branch, tag or commit of a Hugging Face model.")
