@@ -1,0 +1,34 @@
+"""What can be told about a model's folder without loading the model."""
+
+import hashlib
+import json
+from pathlib import Path
+from typing import Any
+
+from baton.cluster.errors import StartError
+
+# Each of these holds a vocabulary. tokenizer_config.json does not.
+VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "tekken.json")
+
+
+def read_json_object(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_bytes())
+    except OSError as error:
+        raise StartError(f"cannot read {path}: {error.strerror}") from error
+    except (ValueError, RecursionError) as error:
+        raise StartError(f"{path} is not valid JSON: {error}") from error
+    if not isinstance(content, dict):
+        raise StartError(f"{path} must hold a JSON object")
+    return content
+
+
+def model_digest(folder: str | Path) -> str:
+    """A short name for what config.json says, whatever its spacing and key order."""
+    config = read_json_object(Path(folder, "config.json"))
+    return hashlib.sha256(json.dumps(config, sort_keys=True).encode()).hexdigest()[:16]
+
+
+def has_tokenizer(folder: str | Path) -> bool:
+    """Ask this before Transformers, which makes up a one-token tokenizer for some folders that have none."""
+    return any(Path(folder, name).is_file() for name in VOCABULARY_FILES)
