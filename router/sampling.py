@@ -1,0 +1,83 @@
+"""Sampling values: their ranges, the model's defaults, and the form that a kernel may trust."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from baton.cluster.errors import RequestError, StartError
+from baton.proto import inference_pb2 as pb
+from baton.proto.node_pb2 import Sampling
+
+
+class Range(NamedTuple):
+    lowest: float
+    highest: float
+    neutral: float
+
+
+# Within these, no logit overflows float32 however the values are combined.
+RANGES = {
+    "temperature": Range(0, 1000, neutral=1),
+    "top_p": Range(0, 1, neutral=1),
+    "top_k": Range(-1, 2**63 - 1, neutral=0),
+    "min_p": Range(0, 1, neutral=0),
+    "presence_penalty": Range(-2, 2, neutral=0),
+    "frequency_penalty": Range(-2, 2, neutral=0),
+    "repetition_penalty": Range(0.01, 100, neutral=1),
+}
+MODEL_DEFAULTS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
+# Below either of these, only the likeliest token is left.
+GREEDY_TEMPERATURE = 1e-5
+GREEDY_TOP_P = 1e-9
+MAX_TOP_LOGPROBS = 20
+
+
+def read_defaults(generation_config: Mapping[str, Any]) -> dict[str, float]:
+    """The value of every field that a request leaves unset."""
+    defaults = {name: allowed.neutral for name, allowed in RANGES.items()}
+    for name in MODEL_DEFAULTS:
+        if (value := generation_config.get(name)) is not None:
+            if fault := _describe_fault(name, value):
+                raise StartError(f"generation_config.json: {fault}")
+            defaults[name] = value
+    do_sample = generation_config.get("do_sample")
+    if not isinstance(do_sample, bool | None):
+        raise StartError(f"generation_config.json: do_sample must be true or false, not {do_sample!r}")
+    if do_sample is False:
+        defaults["temperature"] = 0
+    return defaults
+
+
+def check_sampling(request: pb.GenerateRequest) -> None:
+    for name, value in _given_values(request.sampling_params).items():
+        if fault := _describe_fault(name, value):
+            raise RequestError(fault, name)
+    count = request.top_logprobs_num
+    if count > MAX_TOP_LOGPROBS:
+        raise RequestError(f"top_logprobs_num must be at most {MAX_TOP_LOGPROBS}, not {count}", "top_logprobs_num")
+    if count and not request.return_logprob:
+        raise RequestError("top_logprobs_num needs return_logprob", "top_logprobs_num")
+
+
+def resolve_sampling(
+    request: pb.GenerateRequest, defaults: Mapping[str, float], seed: int, vocab_size: int
+) -> Sampling:
+    """For a request that has passed `check_sampling`."""
+    values: dict[str, Any] = {**defaults, **_given_values(request.sampling_params)}
+    if values["temperature"] < GREEDY_TEMPERATURE or values["top_p"] < GREEDY_TOP_P:
+        values.update(temperature=0, top_p=1, top_k=0, min_p=0)
+    values["top_k"] = int(values["top_k"]) if 0 < values["top_k"] < vocab_size else 0
+    top_logprobs = min(request.top_logprobs_num, vocab_size)
+    return Sampling(**values, seed=seed, logprobs=request.return_logprob, top_logprobs=top_logprobs)
+
+
+def _given_values(params: pb.SamplingParams) -> dict[str, float]:
+    return {field.name: value for field, value in params.ListFields() if field.name in RANGES}
+
+
+def _describe_fault(name: str, value: Any) -> str:
+    """Empty if the value is allowed."""
+    lowest, highest, _ = RANGES[name]
+    in_range = type(value) in (int, float) and lowest <= value <= highest  # NaN is in no range
+    if name == "top_k":
+        return "" if in_range and value == int(value) else f"top_k must be a whole number, -1 or more, not {value!r}"
+    return "" if in_range else f"{name} must be a number from {lowest} to {highest}, not {value!r}"
