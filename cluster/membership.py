@@ -130,6 +130,19 @@ def cluster_name(settings: Settings) -> str:
     return name
 
 
+def check_membership(settings: Settings) -> None:
+    """Raises StartError for flags that `open_membership` would refuse. It contacts nothing."""
+    cluster_name(settings)
+    if settings.etcd:
+        from baton.cluster.etcd import etcd_access
+
+        etcd_access(settings)
+        return
+    for name, value in vars(settings).items():
+        if name.startswith("etcd_") and value:
+            raise StartError(f"--{name.replace('_', '-')} needs --etcd")
+
+
 def open_membership(settings: Settings) -> Membership:
     if not settings.etcd:
         return Membership(RunDirectoryStore(cluster_name(settings)))

@@ -47,6 +47,10 @@ class RunDirectoryStore:
                 if own is not None:
                     self._publish(directory, own)
                 view = self._read_all(directory)
+        except FileNotFoundError as error:
+            if self._path.parent.is_dir():
+                return  # a member that was leaving tidied up under us; the next sync starts afresh
+            raise ConnectionError(self._describe(error)) from error
         except OSError as error:
             raise ConnectionError(self._describe(error)) from error
         if view != self._view:
@@ -108,6 +112,15 @@ def claim_if_empty(cluster: str) -> Iterator[bool]:
         except OSError as error:
             raise StartError(f"cannot use the run directory {path}: {error.strerror or error}") from error
         yield empty
+
+
+def remove_abandoned() -> None:
+    """Removes the directories of clusters whose every member was killed."""
+    pattern = run_directory("*")
+    for path in pattern.parent.glob(pattern.name):
+        with contextlib.suppress(OSError):
+            if time.time() - path.stat().st_mtime > LEASE_S:  # else somebody may be about to join
+                _tidy(path)
 
 
 @contextlib.contextmanager
