@@ -1,0 +1,132 @@
+"""The one Multiplex stream to a router, which all requests to that router share."""
+
+import asyncio
+import itertools
+import logging
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+
+import grpc
+
+from baton.client.inbox import Inbox, RouterLost
+from baton.cluster.channels import open_channel
+from baton.cluster.errors import RequestError
+from baton.proto import inference_pb2 as pb
+from baton.proto.inference_pb2_grpc import InferenceStub
+
+log = logging.getLogger(__name__)
+
+REOPEN_DELAY_S = 0.25
+# A message over the channel's limit would break the stream for every request on it.
+MAX_REQUEST_BYTES = 24 << 20
+BATCH_BYTES = 1 << 20
+
+
+class RouterLink:
+    """`on_change` is called whenever `connected` changes."""
+
+    def __init__(self, address: str, on_change: Callable[[], None]) -> None:
+        self.address = address
+        self.connected = False
+        self.draining = False
+        self._on_change = on_change
+        self._channel = open_channel(address)
+        self.stub = InferenceStub(self._channel)
+        self._tags = itertools.count(1)
+        self._inboxes: dict[int, Inbox] = {}
+        self._starts: dict[int, pb.MultiplexRequest.Start] = {}
+        self._cancels: list[int] = []
+        self._unsent = asyncio.Event()
+
+    @contextmanager
+    def request(self, request: pb.GenerateRequest, timeout_s: float) -> Iterator[Inbox]:
+        """Starts a request, and on the way out cancels it unless it has ended."""
+        assert self.connected
+        if request.ByteSize() > MAX_REQUEST_BYTES:
+            raise RequestError(f"The request is larger than {MAX_REQUEST_BYTES >> 20} MiB.")
+        tag = next(self._tags)
+        inbox = self._inboxes[tag] = Inbox()
+        self._starts[tag] = pb.MultiplexRequest.Start(tag=tag, request=request, timeout_s=timeout_s)
+        self._unsent.set()
+        try:
+            yield inbox
+        finally:
+            if self._inboxes.pop(tag, None) is not None and self._starts.pop(tag, None) is None:
+                self._cancels.append(tag)
+                self._unsent.set()
+
+    async def run(self) -> None:
+        """Keeps the stream open until cancelled."""
+        async with self._channel:
+            while True:
+                await self._channel.channel_ready()
+                await self._serve_stream()
+                await asyncio.sleep(REOPEN_DELAY_S)
+
+    async def _serve_stream(self) -> None:
+        call = self.stub.Multiplex()
+        writer = asyncio.create_task(self._write(call))
+        self.connected, self.draining = True, False
+        self._on_change()
+        reason = "closed its stream"
+        try:
+            while (response := await call.read()) is not grpc.aio.EOF:
+                for event in response.events:
+                    self._deliver(event)
+        except grpc.aio.AioRpcError as error:
+            reason = f"was lost ({error.code().name})"
+        finally:
+            writer.cancel()
+            call.cancel()
+            self._disconnect(f"router {self.address} {reason}")
+
+    def _deliver(self, event: pb.GenerateEvent) -> None:
+        inbox = self._inboxes.get(event.tag)
+        if inbox is None:  # it crossed our cancel
+            return
+        if event.HasField("error"):
+            del self._inboxes[event.tag]
+            if event.error.code == pb.ERROR_CODE_DRAINING:
+                self.draining = True
+                inbox.fail(RouterLost(f"router {self.address} is draining"))
+            else:
+                inbox.fail(RequestError.from_proto(event.error))
+            return
+        if event.HasField("finish"):
+            del self._inboxes[event.tag]
+        inbox.put(event)
+
+    async def _write(self, call: grpc.aio.StreamStreamCall) -> None:
+        with suppress(grpc.aio.AioRpcError, asyncio.InvalidStateError):  # the reader sees the same failure
+            while True:
+                await self._unsent.wait()
+                self._unsent.clear()
+                # Cancels go first and alone, so that a retry may reuse the rid of what it replaces.
+                if self._cancels:
+                    cancels, self._cancels = self._cancels, []
+                    await call.write(pb.MultiplexRequest(cancels=cancels))
+                    self._unsent.set()
+                elif self._starts:
+                    await call.write(self._take_starts())
+                    self._unsent.set()
+
+    def _take_starts(self) -> pb.MultiplexRequest:
+        message, size_bytes = pb.MultiplexRequest(), 0
+        for tag in list(self._starts):
+            start = self._starts.pop(tag)
+            message.starts.append(start)
+            size_bytes += start.ByteSize()
+            if size_bytes > BATCH_BYTES:
+                break
+        return message
+
+    def _disconnect(self, reason: str) -> None:
+        if self._inboxes:
+            log.warning("%s with %d requests open", reason, len(self._inboxes))
+        for inbox in self._inboxes.values():
+            inbox.fail(RouterLost(reason))
+        self._inboxes.clear()
+        self._starts.clear()
+        self._cancels.clear()
+        self.connected = False
+        self._on_change()

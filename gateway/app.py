@@ -1,0 +1,106 @@
+"""The routes."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
+from starlette.applications import Starlette
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response
+from starlette.routing import Route
+
+from baton.client.client import Client
+from baton.cluster.errors import RequestError
+from baton.gateway import chat, completions, native, views
+from baton.gateway.body import read_json
+from baton.gateway.errors import code_name, handle_exception, json_response
+from baton.gateway.generation import Generation
+from baton.gateway.metrics import Metrics
+from baton.gateway.reply import Call
+from baton.proto import inference_pb2 as pb
+from baton.proto.cluster_pb2 import ROLE_DECODE, ROLE_PREFILL, ROLE_ROUTER, Member
+
+
+class Gateway:
+    """`members` returns the last known view of membership."""
+
+    def __init__(self, client: Client, members: Callable[[], Iterable[Member]]) -> None:
+        self._client = client
+        self._members = members
+        self._metrics = Metrics()
+
+    def app(self) -> Starlette:
+        routes = [
+            self._generation_route("/v1/chat/completions", chat.translate),
+            self._generation_route("/v1/completions", completions.translate),
+            self._generation_route("/generate", native.translate),
+            Route("/abort_request", self.abort_request, methods=["POST"]),
+            Route("/v1/models", self.models),
+            Route("/v1/models/{id:path}", self.model),
+            Route("/cluster", self.cluster),
+            Route("/get_server_info", self.server_info),
+            Route("/health", self.health),
+            Route("/ready", self.ready),
+            Route("/metrics", self.metrics),
+            Route("/metrics/targets", self.metrics_targets),
+        ]
+        failures = (RequestError, HTTPException, ClientDisconnect, Exception)
+        app = Starlette(routes=routes, exception_handlers=dict.fromkeys(failures, handle_exception))
+        app.router.redirect_slashes = False  # a redirect would trust the Host header
+        return app
+
+    def _generation_route(self, path: str, translate: Callable[[Any], Call]) -> Route:
+        async def endpoint(request: Request) -> Response:
+            try:
+                call = translate(await read_json(request))
+            except RequestError as error:
+                self._metrics.requests.labels(path, code_name(error)).inc()
+                raise
+            return Generation(call, self._client, self._metrics, path)
+
+        return Route(path, endpoint, methods=["POST"])
+
+    async def abort_request(self, request: Request) -> Response:
+        return json_response({"aborted": await self._client.abort(native.rid_to_abort(await read_json(request)))})
+
+    async def models(self, request: Request) -> Response:
+        models = (await self._client.list_models()).models
+        return json_response({"object": "list", "data": [views.model_view(model) for model in models]})
+
+    async def model(self, request: Request) -> Response:
+        name = request.path_params["id"]
+        for model in (await self._client.list_models()).models:
+            if model.id == name:
+                return json_response(views.model_view(model))
+        raise RequestError(f"The model {name[:200]!r} is not served here.", "model", pb.ERROR_CODE_MODEL_NOT_FOUND)
+
+    async def cluster(self, request: Request) -> Response:
+        try:
+            cluster = await self._client.get_cluster()
+        except RequestError:
+            # An operator needs this route most when the routers are down.
+            members = sorted(self._members(), key=lambda member: member.id)
+            cluster = pb.GetClusterResponse(
+                nodes=[member for member in members if member.role in (ROLE_PREFILL, ROLE_DECODE)],
+                routers=[member for member in members if member.role == ROLE_ROUTER],
+            )
+        return json_response(views.cluster_view(cluster))
+
+    async def server_info(self, request: Request) -> Response:
+        return json_response(views.server_info_view(await self._client.get_cluster()))
+
+    async def health(self, request: Request) -> Response:
+        return json_response({"status": "ok"})
+
+    async def ready(self, request: Request) -> Response:
+        cluster = await self._client.get_cluster()
+        if not cluster.ready:
+            raise RequestError(cluster.unready_reason, code=pb.ERROR_CODE_UNAVAILABLE)
+        return json_response({"status": "ready"})
+
+    async def metrics(self, request: Request) -> Response:
+        return Response(generate_latest(self._metrics.registry), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+
+    async def metrics_targets(self, request: Request) -> Response:
+        return json_response(views.targets_view(self._members()))

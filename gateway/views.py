@@ -1,0 +1,78 @@
+"""The JSON of the routes that describe the cluster."""
+
+from collections.abc import Iterable
+
+from baton import __version__
+from baton.gateway.reply import Json
+from baton.proto import cluster_pb2
+from baton.proto import inference_pb2 as pb
+from baton.proto.cluster_pb2 import Member
+
+
+def model_view(model: pb.ListModelsResponse.Model) -> Json:
+    return {
+        "id": model.id,
+        "object": "model",
+        "created": model.created,
+        "owned_by": "baton",
+        "max_model_len": model.context_length or None,
+        "vocab_size": model.vocab_size or None,
+    }
+
+
+def cluster_view(cluster: pb.GetClusterResponse) -> Json:
+    return {
+        "nodes": [_node_view(node) for node in cluster.nodes],
+        "routers": [{"id": router.id, "host": router.host, "pid": router.pid} for router in cluster.routers],
+    }
+
+
+def server_info_view(cluster: pb.GetClusterResponse) -> Json:
+    nodes = [
+        {
+            **_identity(node),
+            "device": node.capacity.device,
+            "dtype": node.capacity.fingerprint.dtype,
+            "context_length": node.capacity.context_length,
+            "kv_tokens": node.capacity.kv_tokens,
+            "max_running_requests": node.capacity.max_running_requests,
+            "weight_bytes": node.capacity.weight_bytes,
+            "kv_bytes_per_token": node.capacity.kv_bytes_per_token,
+        }
+        for node in cluster.nodes
+        if node.HasField("capacity")
+    ]
+    return {"version": __version__, "nodes": nodes}
+
+
+def targets_view(members: Iterable[Member]) -> list[Json]:
+    """In the format of Prometheus's HTTP service discovery."""
+    return [
+        {"targets": [member.metrics_address], "labels": {"role": _role(member), "member": member.id}}
+        for member in sorted(members, key=lambda member: member.id)
+        if member.metrics_address
+    ]
+
+
+def _node_view(node: Member) -> Json:
+    load, pages = node.load, node.load.kv_pages
+    return {
+        **_identity(node),
+        "state": cluster_pb2.State.Name(node.state).removeprefix("STATE_").lower(),
+        "running": load.running,
+        "waiting": load.waiting,
+        "kv_pages": {"total": pages.total, "free": pages.free, "cached": pages.cached, "in_use": pages.in_use},
+        "prompt_tokens_computed": load.prompt_tokens_computed,
+        "kv_tokens_received": load.kv_tokens_received,
+        "retractions": load.retractions,
+        "draft_tokens_accepted": load.draft_tokens_accepted,
+        "ranks": node.capacity.ranks or 1,
+    }
+
+
+def _identity(node: Member) -> Json:
+    return {"id": node.id, "role": _role(node), "host": node.host, "pid": node.pid}
+
+
+def _role(member: Member) -> str:
+    return cluster_pb2.Role.Name(member.role).removeprefix("ROLE_").lower()
