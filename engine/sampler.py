@@ -20,6 +20,8 @@ from baton.proto.node_pb2 import Job, Sampling
 
 # A temperature beyond these draws as they do, and within them the arithmetic is safe in float32.
 MIN_TEMPERATURE, MAX_TEMPERATURE = 1e-30, 1e20
+# Likewise: the best token alone fills a nucleus this small.
+MIN_TOP_P = 1e-30
 
 
 class SampledStep:
@@ -119,8 +121,8 @@ def _record(sampling: Sampling, vocab_size: int) -> bytes:
     row["seed"] = sampling.seed
     row["inverse_temperature"] = 0 if greedy else 1 / min(max(sampling.temperature, MIN_TEMPERATURE), MAX_TEMPERATURE)
     row["top_k"] = sampling.top_k if sampling.top_k < vocab_size else 0
-    row["top_p"] = sampling.top_p
-    row["log_min_p"] = math.log(sampling.min_p) if sampling.min_p else -math.inf
+    row["top_p"] = max(sampling.top_p, MIN_TOP_P)
+    row["log_min_p"] = math.log(min(sampling.min_p, 1)) if sampling.min_p else -math.inf
     row["repetition_penalty"] = sampling.repetition_penalty or 1  # 0 is an unset field
     row["presence_penalty"] = sampling.presence_penalty
     row["frequency_penalty"] = sampling.frequency_penalty

@@ -56,6 +56,8 @@ def _count(pool: Tensor, page_ids: Tensor | None) -> int:
         raise ValueError("each layer of a pool or block must be contiguous")
     if page_ids is None:
         return pool.shape[1]
-    if page_ids.ndim != 1 or page_ids.dtype != torch.int32 or page_ids.device.type != pool.device.type:
+    if page_ids.ndim != 1 or page_ids.dtype != torch.int32 or page_ids.is_cuda != pool.is_cuda:
         raise ValueError("page ids must be a vector of int32 on the pool's device")
+    if not page_ids.is_contiguous():
+        raise ValueError("page ids must be contiguous")
     return page_ids.shape[0]
