@@ -1,0 +1,178 @@
+"""From a node's settings to a runner that is ready for its first request."""
+
+import errno
+import json
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from baton.cluster.errors import StartError
+from baton.cluster.settings import Settings
+from baton.engine.core.plan import Runner
+from baton.engine.device import host_memory_bytes, pick_device, pick_dtype, usable_cores
+from baton.engine.memory import Memory, PoolSizer, gibibytes
+from baton.engine.runner import CpuRunner, GpuRunner, Stepper
+from baton.engine.sampler import Sampler
+from baton.kernels.batch import BatchBuilder
+from baton.kernels.linear import prepare_exact
+from baton.models.config import Config, ModelError
+from baton.models.registry import Architecture, read_architecture
+from baton.models.weights import Weights, open_weights
+
+AllocatePool = Callable[[tuple[int, ...], torch.dtype, torch.device], torch.Tensor]
+
+CHUNK_TOKENS = {"cpu": 512, "cuda": 8192}
+# Graphs, cuBLAS's workspaces and the code of kernels.
+GPU_OVERHEAD_BYTES = 2**30
+
+
+@dataclass(frozen=True)
+class LoadedModel:
+    runner: Runner
+    pool: torch.Tensor  # [layers, pages, 2, kv_heads, page_size, head_dim]
+    vocab_size: int
+    context_length: int
+    chunk_tokens: int
+    weights_digest: str
+    # What a decode step reads.
+    weight_bytes: int
+
+
+def load_runner(settings: Settings, allocate_pool: AllocatePool, progress: Callable[[str], None]) -> LoadedModel:
+    """Raises StartError if the model cannot be served. On a GPU, call the runner from the thread that loaded it."""
+    try:
+        return _load(settings, allocate_pool, progress)
+    except ModelError as error:
+        raise StartError(str(error)) from error
+    except (RuntimeError, MemoryError, OSError) as error:
+        if not _is_out_of_memory(error):
+            raise
+        raise StartError(
+            f"out of memory while starting on --device {settings.device}; lower --mem-fraction-static, --kv-tokens, "
+            "--chunked-prefill-size or --max-running-requests, or free the device"
+        ) from error
+
+
+def _load(settings: Settings, allocate_pool: AllocatePool, progress: Callable[[str], None]) -> LoadedModel:
+    _check_pages(settings.page_size, settings.kv_tokens)
+    folder = Path(settings.model)
+    architecture = read_architecture(Config.read(folder, _overrides(settings.json_model_override_args)))
+    context_length = _context_length(settings.context_length, architecture.max_positions)
+    device, dtype, threads = _prepare_device(settings)
+    chunk_tokens = settings.chunked_prefill_size or CHUNK_TOKENS[device.type]
+    max_rows = settings.max_running_requests
+    max_tokens = min(chunk_tokens + max_rows, max_rows * context_length)
+    builder = _batch_builder(settings, architecture, context_length, dtype, device)
+
+    shapes, tied = architecture.tensor_shapes(), architecture.tied_tensors()
+    weights = open_weights(None if settings.load_format == "dummy" else folder, shapes, tied, dtype, device, progress)
+    _check_weights_fit(weights)
+    model = architecture.build(weights, context_length, settings.deterministic)
+
+    page_shape = (2, architecture.kv_heads, settings.page_size, architecture.head_dim)
+    page_bytes = architecture.layers * math.prod(page_shape) * dtype.itemsize
+    # Twice what a step keeps alive, since the allocator's blocks never fit exactly.
+    step_numbers = 2 * (max_tokens * architecture.activations_per_token() + 3 * max_rows * architecture.vocab_size)
+    memory = _memory(device, weights.size_bytes, step_numbers * dtype.itemsize)
+    sizer = PoolSizer(settings.page_size, page_bytes, context_length, max_rows)
+    pages = sizer.pages(memory, settings.kv_tokens, settings.mem_fraction_static)
+    progress(f"allocating a KV pool of {pages * settings.page_size:,} tokens ({gibibytes(pages * page_bytes)})")
+    pool = allocate_pool((architecture.layers, pages, *page_shape), dtype, device)
+
+    stepper = Stepper(model, pool, builder, Sampler(architecture.vocab_size, device), max_rows)
+    progress("compiling kernels and capturing CUDA graphs" if pool.is_cuda else "warming up")
+    runner = GpuRunner(stepper, context_length, max_tokens) if pool.is_cuda else CpuRunner(stepper, threads)
+    return LoadedModel(
+        runner, pool, architecture.vocab_size, context_length, chunk_tokens, weights.digest(), model.weight_bytes
+    )
+
+
+def _check_pages(page_size: int, kv_tokens: int | None) -> None:
+    if page_size.bit_count() != 1:
+        raise StartError(f"--page-size must be a power of two, not {page_size}")
+    if kv_tokens is not None and kv_tokens < page_size:
+        raise StartError(f"--kv-tokens {kv_tokens} is less than one page of {page_size} tokens")
+
+
+def _overrides(text: str) -> dict[str, Any]:
+    try:
+        overrides = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise StartError(f"--json-model-override-args is not valid JSON: {error}") from error
+    if not isinstance(overrides, dict):
+        raise StartError("--json-model-override-args must be a JSON object")
+    return overrides
+
+
+def _context_length(asked: int | None, max_positions: int) -> int:
+    if asked is not None and asked > max_positions:
+        raise StartError(
+            f"--context-length {asked} is beyond the model's {max_positions} positions; to go further, set "
+            "rope_scaling or max_position_embeddings with --json-model-override-args"
+        )
+    return asked or max_positions
+
+
+def _prepare_device(settings: Settings) -> tuple[torch.device, torch.dtype, int]:
+    device = pick_device(settings.device)
+    dtype = pick_dtype(settings.dtype, device)
+    threads = settings.threads or usable_cores()
+    torch.set_num_threads(threads)
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    if settings.deterministic:
+        try:
+            prepare_exact(device, dtype)
+        except ValueError as error:
+            raise StartError(f"cannot keep --deterministic: {error}") from error
+    return device, dtype, threads
+
+
+def _batch_builder(
+    settings: Settings, architecture: Architecture, context_length: int, dtype: torch.dtype, device: torch.device
+) -> BatchBuilder:
+    try:
+        return BatchBuilder(
+            heads=architecture.heads,
+            kv_heads=architecture.kv_heads,
+            head_dim=architecture.head_dim,
+            page_size=settings.page_size,
+            dtype=dtype,
+            device=device,
+            context_length=context_length,
+            graph_rows=settings.max_running_requests if device.type == "cuda" else 0,
+            exact=settings.deterministic,
+        )
+    except ValueError as error:
+        raise StartError(f"the model's attention is not supported: {error}") from error
+
+
+def _check_weights_fit(weights: Weights) -> None:
+    """A host would grant the memory and then kill the process as it filled, with no message."""
+    room_bytes = _memory(weights.device, 0, 0).free_bytes
+    if weights.size_bytes > room_bytes:
+        raise StartError(
+            f"out of memory: the weights need {gibibytes(weights.size_bytes)} in {weights.dtype}, but "
+            f"{weights.device} has {gibibytes(room_bytes)} free"
+        )
+
+
+def _memory(device: torch.device, weight_bytes: int, step_bytes: int) -> Memory:
+    if device.type == "cpu":
+        total_bytes = host_memory_bytes()
+        return Memory(False, total_bytes, total_bytes - weight_bytes, weight_bytes, step_bytes)
+    torch.cuda.empty_cache()
+    free_bytes, total_bytes = torch.cuda.mem_get_info(device)
+    return Memory(True, total_bytes, free_bytes, weight_bytes, step_bytes + GPU_OVERHEAD_BYTES)
+
+
+def _is_out_of_memory(error: Exception) -> bool:
+    if isinstance(error, OSError):
+        return error.errno in (errno.ENOMEM, errno.ENOSPC)
+    # torch's CPU allocator, CUDA and cuBLAS all raise a plain RuntimeError.
+    signs = ("out of memory", "can't allocate memory", "CUBLAS_STATUS_ALLOC_FAILED")
+    return isinstance(error, MemoryError) or any(sign in str(error) for sign in signs)

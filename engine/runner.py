@@ -1,0 +1,126 @@
+"""Runs the scheduler's plans on a model. Neither runner makes its caller wait before it asks for a step's tokens."""
+
+from array import array
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from itertools import accumulate
+
+import torch
+from torch import Tensor
+
+from baton.engine.core.plan import Plan, Sampled, Span
+from baton.engine.core.sequence import Sequence
+from baton.engine.graphs import DecodeGraphs
+from baton.engine.sampler import SampledStep, Sampler
+from baton.kernels.batch import Batch, BatchBuilder
+from baton.models.registry import Model
+from baton.proto.node_pb2 import Job
+
+
+class Stepper:
+    """The parts of a step that are the same on every device."""
+
+    def __init__(self, model: Model, pool: Tensor, builder: BatchBuilder, sampler: Sampler, max_rows: int) -> None:
+        self.model = model
+        self.pool = pool
+        self.builder = builder
+        self.sampler = sampler
+        self.max_rows = max_rows
+        # The tokens that the previous step sampled, at an address that graphs can keep.
+        self._previous = torch.zeros(max_rows, dtype=torch.int32, device=pool.device)
+        pool[:, 0].zero_()  # warming up reads this page
+
+    def pack(self, plan: Plan) -> Batch:
+        """Copies all that the forward pass needs. `extra` holds the token ids, then the rows that sample."""
+        ends = accumulate(span.end - span.start for span in plan.spans)
+        rows = array("i", [end - 1 for span, end in zip(plan.spans, ends, strict=True) if span.samples])
+        return self.builder.build(plan.spans, plan.token_ids + rows)
+
+    def hidden(self, batch: Batch) -> Tensor:
+        ids = batch.extra[: len(batch.positions)]
+        ids = torch.where(ids < 0, self._previous.index_select(0, ~ids.clamp(max=-1)), ids)
+        return self.model.forward(ids, batch, self.pool)
+
+    @torch.inference_mode()
+    def logits(self, batch: Batch) -> Tensor:
+        hidden = self.hidden(batch).index_select(0, batch.extra[len(batch.positions) :])
+        return self.model.logits(hidden) if len(hidden) else hidden.new_empty(0, self.sampler.vocab_size)
+
+    @torch.inference_mode()
+    def sample(self, logits: Tensor, spans: list[Span]) -> SampledStep:
+        step = self.sampler.sample(logits, spans)
+        self._previous[: len(spans)].copy_(step.tokens)
+        return step
+
+
+class GpuRunner:
+    """Queues each step on the calling thread's current device and stream."""
+
+    def __init__(self, stepper: Stepper, context_length: int, max_tokens: int) -> None:
+        self._stepper = stepper
+        self._logits: Tensor | None = None
+        with torch.inference_mode():
+            self._graphs = DecodeGraphs(stepper.hidden, stepper.builder, stepper.max_rows)
+        torch.cuda.empty_cache()  # what the capture's stream cached is of no use to this one
+        stepper.sampler.warm_up(stepper.pool.dtype)
+        for plan in warm_up_plans(context_length, max_tokens, stepper.max_rows):
+            self.forward(plan)
+            self.sample(plan)()
+
+    @torch.inference_mode()
+    def forward(self, plan: Plan) -> None:
+        if len(plan.token_ids) == len(plan.sampling):
+            self._logits = self._stepper.model.logits(self._graphs.replay(plan.spans, plan.token_ids))
+        else:
+            self._logits = self._stepper.logits(self._stepper.pack(plan))
+
+    def sample(self, plan: Plan) -> Callable[[], list[Sampled]]:
+        logits, self._logits = self._logits, None
+        assert logits is not None, "sample follows forward"
+        return self._stepper.sample(logits, plan.sampling).wait
+
+
+class CpuRunner:
+    """One worker thread stands in for a GPU's stream: it takes the work in order while the caller goes on."""
+
+    def __init__(self, stepper: Stepper, threads: int) -> None:
+        self._stepper = stepper
+        self._logits: Future[Tensor] | None = None
+        # The count of compute threads is a setting of the thread that launches the work.
+        self._worker = ThreadPoolExecutor(1, "baton-step", initializer=torch.set_num_threads, initargs=(threads,))
+        plan = _blank_plan([(0, 1)])
+        self.forward(plan)
+        self.sample(plan)()
+
+    def forward(self, plan: Plan) -> None:
+        self._logits = self._worker.submit(self._stepper.logits, self._stepper.pack(plan))
+
+    def sample(self, plan: Plan) -> Callable[[], list[Sampled]]:
+        logits, self._logits, spans = self._logits, None, list(plan.sampling)
+        assert logits is not None, "sample follows forward"
+        return self._worker.submit(lambda: self._stepper.sample(logits.result(), spans).wait()).result
+
+
+def warm_up_plans(context_length: int, max_tokens: int, max_rows: int) -> Iterator[Plan]:
+    """Steps of every kind, up to the largest, so that no request compiles a kernel or finds memory short."""
+    longest = min(context_length, 4096)
+    decode = (longest - 1, longest)
+    for tokens in _halvings(max_tokens):
+        chunks = [(0, min(longest, tokens - start)) for start in range(0, tokens, longest)][:max_rows]
+        yield _blank_plan(chunks)
+    for rows in _halvings(max_rows):
+        yield _blank_plan([decode] * rows)
+    chunk = (longest - min(longest, max_tokens - 1, 128), longest)
+    yield _blank_plan([chunk, decode][:max_rows])
+    yield _blank_plan([decode], samples=False)
+
+
+def _halvings(size: int) -> list[int]:
+    return [size >> shift for shift in range(size.bit_length())]
+
+
+def _blank_plan(ranges: list[tuple[int, int]], samples: bool = True) -> Plan:
+    """Computes nonsense into page 0, which no request holds yet. Its first owner writes each position before use."""
+    sequence = Sequence(Job(tokens=[0], prompt_length=1), now=0)
+    spans = [Span(sequence, start, end, array("i", [0]) * end, samples) for start, end in ranges]
+    return Plan(spans, array("i", [0]) * sum(end - start for start, end in ranges), spans if samples else [])

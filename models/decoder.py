@@ -1,0 +1,158 @@
+"""The dense decoder of Llama and its relatives: RMSNorm, grouped attention with rotary positions, and a gated MLP."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from baton.kernels.activation import silu_and_mul
+from baton.kernels.attention import attention
+from baton.kernels.batch import Batch
+from baton.kernels.linear import Linear
+from baton.kernels.norm import rms_norm
+from baton.kernels.rope import rope_and_store, rope_table
+from baton.models.config import ModelError
+from baton.models.weights import Shapes, Weights
+
+EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
+
+
+@dataclass(frozen=True)
+class DecoderConfig:
+    vocab_size: int
+    hidden_size: int
+    intermediate_size: int
+    heads: int
+    kv_heads: int
+    head_dim: int
+    # Each layer's sliding window, or None where it sees the whole context.
+    windows: tuple[int | None, ...]
+    norm_eps: float
+    rope: Mapping[str, Any]
+    max_positions: int
+    tied: bool
+    qkv_bias: bool = False
+    output_bias: bool = False
+    mlp_bias: bool = False
+    qk_norm: bool = False
+
+    @property
+    def layers(self) -> int:
+        return len(self.windows)
+
+    def tensor_shapes(self) -> Shapes:
+        hidden, inner = self.hidden_size, self.intermediate_size
+        q_size, kv_size = self.heads * self.head_dim, self.kv_heads * self.head_dim
+        layer: dict[str, tuple[int, ...]] = {
+            "input_layernorm.weight": (hidden,),
+            "post_attention_layernorm.weight": (hidden,),
+        }
+        for name, outputs, inputs, bias in (
+            ("self_attn.q_proj", q_size, hidden, self.qkv_bias),
+            ("self_attn.k_proj", kv_size, hidden, self.qkv_bias),
+            ("self_attn.v_proj", kv_size, hidden, self.qkv_bias),
+            ("self_attn.o_proj", hidden, q_size, self.output_bias),
+            ("mlp.gate_proj", inner, hidden, self.mlp_bias),
+            ("mlp.up_proj", inner, hidden, self.mlp_bias),
+            ("mlp.down_proj", hidden, inner, self.mlp_bias),
+        ):
+            layer[f"{name}.weight"] = (outputs, inputs)
+            if bias:
+                layer[f"{name}.bias"] = (outputs,)
+        if self.qk_norm:
+            layer["self_attn.q_norm.weight"] = layer["self_attn.k_norm.weight"] = (self.head_dim,)
+        shapes = {f"model.layers.{i}.{name}": shape for i in range(self.layers) for name, shape in layer.items()}
+        shapes |= dict.fromkeys([EMBEDDING] if self.tied else [EMBEDDING, HEAD], (self.vocab_size, hidden))
+        return shapes | {"model.norm.weight": (hidden,)}
+
+    def tied_tensors(self) -> dict[str, str]:
+        return {HEAD: EMBEDDING} if self.tied else {}
+
+    def activations_per_token(self) -> int:
+        return 3 * self.intermediate_size + 4 * self.hidden_size + 2 * (self.heads + self.kv_heads) * self.head_dim
+
+    def build(self, weights: Weights, context_length: int, exact: bool) -> "Decoder":
+        return Decoder(self, weights, context_length, exact)
+
+
+class Decoder:
+    def __init__(self, config: DecoderConfig, weights: Weights, context_length: int, exact: bool) -> None:
+        try:
+            rotations = rope_table(config.head_dim, context_length, config.rope, weights.device)
+        except ValueError as error:
+            raise ModelError(f"the model's rope_scaling or rope_parameters cannot be served: {error}") from error
+        self.eps = config.norm_eps
+        self.embedding = weights.load(EMBEDDING)
+        self.blocks = [Block(config, weights, layer, rotations, exact) for layer in range(config.layers)]
+        self.norm = weights.load("model.norm.weight")
+        self.head = Linear(weights.load(HEAD) if HEAD in weights else self.embedding, None, exact)
+        # A step reads only its own tokens' rows of the embedding, unless that is the head too.
+        self.weight_bytes = weights.size_bytes - (self.embedding.nbytes if HEAD in weights else 0)
+
+    def forward(self, token_ids: Tensor, batch: Batch, pool: Tensor) -> Tensor:
+        x, residual = self.embedding.index_select(0, token_ids), None  # [tokens, hidden]
+        for block, cache in zip(self.blocks, pool.unbind(), strict=True):
+            x, residual = block(x, residual, batch, cache)
+        return rms_norm(x, residual, self.norm, self.eps)[0]
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        return self.head(hidden)
+
+
+class Block:
+    """Its output is `x + residual`. The sum is left to the next norm, whose kernel does both."""
+
+    def __init__(self, config: DecoderConfig, weights: Weights, layer: int, rotations: Tensor, exact: bool) -> None:
+        prefix = f"model.layers.{layer}"
+        self.eps = config.norm_eps
+        self.attention_norm = weights.load(f"{prefix}.input_layernorm.weight")
+        self.attention = Attention(config, weights, f"{prefix}.self_attn", config.windows[layer], rotations, exact)
+        self.mlp_norm = weights.load(f"{prefix}.post_attention_layernorm.weight")
+        self.mlp = GatedMlp(weights, f"{prefix}.mlp", exact)
+
+    def __call__(self, x: Tensor, residual: Tensor | None, batch: Batch, cache: Tensor) -> tuple[Tensor, Tensor]:
+        x, residual = rms_norm(x, residual, self.attention_norm, self.eps)
+        x, residual = rms_norm(self.attention(x, batch, cache), residual, self.mlp_norm, self.eps)
+        return self.mlp(x), residual
+
+
+class Attention:
+    def __init__(
+        self, config: DecoderConfig, weights: Weights, prefix: str, window: int | None, rotations: Tensor, exact: bool
+    ) -> None:
+        self.head_counts = (config.heads, config.kv_heads, config.kv_heads)
+        self.head_dim = config.head_dim
+        self.eps = config.norm_eps
+        self.window = window
+        self.rotations = rotations
+        self.qkv = fused_linear(weights, prefix, ("q_proj", "k_proj", "v_proj"), exact)
+        self.output = fused_linear(weights, prefix, ("o_proj",), exact)
+        self.q_norm = weights.load(f"{prefix}.q_norm.weight") if config.qk_norm else None
+        self.k_norm = weights.load(f"{prefix}.k_norm.weight") if config.qk_norm else None
+
+    def __call__(self, x: Tensor, batch: Batch, cache: Tensor) -> Tensor:
+        heads = self.qkv(x).view(x.shape[0], -1, self.head_dim)  # [tokens, heads + 2 * kv_heads, head_dim]
+        q, k, v = torch.split_with_sizes(heads, self.head_counts, dim=1)
+        positions, slots = batch.positions, batch.slots
+        rope_and_store(
+            q, k, v, positions, slots, self.rotations, cache, q_norm=self.q_norm, k_norm=self.k_norm, eps=self.eps
+        )
+        return self.output(attention(q, cache, batch, window=self.window).flatten(1))
+
+
+class GatedMlp:
+    def __init__(self, weights: Weights, prefix: str, exact: bool) -> None:
+        self.gate_up = fused_linear(weights, prefix, ("gate_proj", "up_proj"), exact)
+        self.down = fused_linear(weights, prefix, ("down_proj",), exact)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return self.down(silu_and_mul(self.gate_up(x)))
+
+
+def fused_linear(weights: Weights, prefix: str, names: tuple[str, ...], exact: bool) -> Linear:
+    """One layer whose output is the named projections' outputs, side by side."""
+    biases = [f"{prefix}.{name}.bias" for name in names]
+    weight = weights.load(*(f"{prefix}.{name}.weight" for name in names))
+    return Linear(weight, weights.load(*biases) if biases[0] in weights else None, exact)

@@ -1,0 +1,71 @@
+"""The architectures that Baton serves, and what the engine needs of one. A new one is a file and a row here."""
+
+from collections.abc import Callable
+from typing import Protocol
+
+import torch
+
+from baton.kernels.batch import Batch
+from baton.models import families
+from baton.models.config import Config
+from baton.models.weights import Shapes, Weights
+
+
+class Model(Protocol):
+    # Bytes of weights that one decode step reads.
+    weight_bytes: int
+
+    def forward(self, token_ids: torch.Tensor, batch: Batch, pool: torch.Tensor) -> torch.Tensor:
+        """Writes the tokens' KV into the pool, and returns their final hidden states [tokens, hidden]."""
+
+    def logits(self, hidden: torch.Tensor) -> torch.Tensor:
+        """[rows, hidden] -> [rows, vocab]"""
+
+
+class Architecture(Protocol):
+    """A checked config, from which memory can be planned before any weight is read."""
+
+    @property
+    def vocab_size(self) -> int: ...
+    @property
+    def max_positions(self) -> int: ...
+    @property
+    def layers(self) -> int: ...
+    @property
+    def heads(self) -> int: ...
+    @property
+    def kv_heads(self) -> int: ...
+    @property
+    def head_dim(self) -> int: ...
+
+    def tensor_shapes(self) -> Shapes:
+        """Every tensor of a checkpoint."""
+
+    def tied_tensors(self) -> dict[str, str]:
+        """Tensors that a checkpoint may hold besides, each with the one that otherwise stands in for it."""
+
+    def activations_per_token(self) -> int:
+        """About the most numbers that a token keeps alive during a forward pass."""
+
+    def build(self, weights: Weights, context_length: int, exact: bool) -> Model: ...
+
+
+# By model_type: the class that Transformers names in `architectures`, and the reader of its config.
+ARCHITECTURES: dict[str, tuple[str, Callable[[Config], Architecture]]] = {
+    "llama": ("LlamaForCausalLM", families.llama),
+    "mistral": ("MistralForCausalLM", families.mistral),
+    "qwen2": ("Qwen2ForCausalLM", families.qwen2),
+    "qwen3": ("Qwen3ForCausalLM", families.qwen3),
+}
+
+
+def read_architecture(config: Config) -> Architecture:
+    model_types = {name: model_type for model_type, (name, _) in ARCHITECTURES.items()}
+    named = config.get("architectures") or []
+    known = [model_types[name] for name in model_types if isinstance(named, list) and name in named]
+    if named and not known:
+        raise config.refusal("architectures", f"Baton serves {', '.join(model_types)}")
+    model_type = config.get("model_type", known[0] if known else None)
+    if not isinstance(model_type, str) or model_type not in ARCHITECTURES:
+        raise config.refusal("model_type", f"Baton serves {', '.join(ARCHITECTURES)}")
+    return ARCHITECTURES[model_type][1](config)

@@ -1,0 +1,160 @@
+"""Weights, from safetensors files or from a seed, each written once into its place on the device."""
+
+import hashlib
+import math
+import zlib
+from collections.abc import Callable, Collection, Mapping
+from pathlib import Path
+from typing import Any, Protocol
+
+import torch
+from safetensors import SafetensorError, safe_open
+
+from baton.models.config import ModelError, read_json_object
+
+Shapes = Mapping[str, tuple[int, ...]]
+
+_FILE, _INDEX = "model.safetensors", "model.safetensors.index.json"
+_FLOAT_TYPES = ("F64", "F32", "F16", "BF16")
+
+
+class Source(Protocol):
+    def fill(self, name: str, target: torch.Tensor) -> None:
+        """Writes the tensor `name` into `target`."""
+
+
+class Checkpoint:
+    """The safetensors files of a model folder. Opening it reads their headers alone."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self._files: dict[str, Any] = {}
+        for path in _weight_files(folder):
+            try:
+                file = safe_open(path, framework="pt")
+            except FileNotFoundError as error:
+                raise ModelError(f"{path} is missing, though {_INDEX} lists it") from error
+            except (OSError, SafetensorError) as error:
+                raise ModelError(f"{path} is truncated or is not a safetensors file: {error}") from error
+            # Old checkpoints hold the rotary frequencies, which follow from the config.
+            names = {name for name in file.keys() if not name.endswith("rotary_emb.inv_freq")}  # noqa: SIM118
+            if repeated := names & self._files.keys():
+                raise ModelError(f"{path} repeats {_listed(repeated)} of another file")
+            self._files |= dict.fromkeys(names, file)
+
+    def check(self, shapes: Shapes) -> None:
+        """Refuses a checkpoint that does not hold exactly these tensors."""
+        if missing := shapes.keys() - self._files.keys():
+            raise ModelError(f"the weights in {self.folder} lack {_listed(missing)}")
+        if unexpected := self._files.keys() - shapes.keys():
+            raise ModelError(f"the weights in {self.folder} hold {_listed(unexpected)}, unexpected for this config")
+        for name, shape in shapes.items():
+            stored = self._files[name].get_slice(name)
+            if stored.get_dtype() not in _FLOAT_TYPES:
+                raise ModelError(f"tensor {name!r} is {stored.get_dtype()}; quantised weights are not supported")
+            if tuple(stored.get_shape()) != shape:
+                raise ModelError(f"tensor {name!r} has shape {stored.get_shape()}, but the config needs {list(shape)}")
+
+    def differs(self, name: str, original: str) -> bool:
+        """Whether `name`, which the config ties to `original`, has values of its own. A mere copy is forgotten."""
+        if name not in self._files or original not in self._files:
+            return False
+        if not torch.equal(self._read(name), self._read(original)):
+            return True
+        del self._files[name]
+        return False
+
+    def fill(self, name: str, target: torch.Tensor) -> None:
+        target.copy_(self._read(name))
+
+    def _read(self, name: str) -> torch.Tensor:
+        return self._files[name].get_tensor(name)
+
+
+class RandomWeights:
+    """Seeded by each tensor's name, so nodes on the same kind of device make equal weights."""
+
+    def fill(self, name: str, target: torch.Tensor) -> None:
+        generator = torch.Generator(target.device).manual_seed(zlib.crc32(name.encode()))
+        if target.ndim == 1:
+            target.normal_(0.0 if name.endswith("bias") else 1.0, 0.02, generator=generator)
+            return
+        # Attention averages over positions. At full strength, a deep stack of it would give every row one token.
+        gain = 0.25 if "o_proj" in name else 1.0
+        target.normal_(0.0, gain / math.sqrt(target.shape[1]), generator=generator)
+
+
+class Weights:
+    """Hands a model its tensors, keeping a digest of them and reporting progress."""
+
+    def __init__(
+        self, source: Source, shapes: Shapes, dtype: torch.dtype, device: torch.device, progress: Callable[[str], None]
+    ) -> None:
+        self.device = device
+        self.dtype = dtype
+        self.size_bytes = sum(math.prod(shape) for shape in shapes.values()) * dtype.itemsize
+        self._source = source
+        self._shapes = shapes
+        self._progress = progress
+        self._hash = hashlib.sha256()
+        self._loaded_bytes = 0
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._shapes
+
+    def load(self, *names: str) -> torch.Tensor:
+        """The named tensors, joined along their first dimension."""
+        rows = [self._shapes[name][0] for name in names]
+        joined = torch.empty(sum(rows), *self._shapes[names[0]][1:], dtype=self.dtype, device=self.device)
+        for name, part in zip(names, joined.split(rows), strict=True):
+            self._source.fill(name, part)
+        self._hash.update(_row_sums(joined))
+        before = self._loaded_bytes * 10 // self.size_bytes
+        self._loaded_bytes += joined.nbytes
+        if (tenths := self._loaded_bytes * 10 // self.size_bytes) > before:
+            self._progress(f"loading weights: {tenths * 10}%")
+        return joined
+
+    def digest(self) -> str:
+        return self._hash.hexdigest()[:32]
+
+
+def open_weights(
+    folder: Path | None,
+    shapes: Shapes,
+    tied: Mapping[str, str],
+    dtype: torch.dtype,
+    device: torch.device,
+    progress: Callable[[str], None],
+) -> Weights:
+    """The checked weights in `folder`, or random ones if there is none."""
+    if folder is None:
+        return Weights(RandomWeights(), shapes, dtype, device, progress)
+    checkpoint = Checkpoint(folder)
+    # Like Transformers, trust a tensor that was trained apart over a config that calls it tied.
+    untied = {name: shapes[original] for name, original in tied.items() if checkpoint.differs(name, original)}
+    shapes = {**shapes, **untied}
+    checkpoint.check(shapes)
+    return Weights(checkpoint, shapes, dtype, device, progress)
+
+
+def _row_sums(tensor: torch.Tensor) -> bytes:
+    """Each row's bits, summed as wrapping integers: exact on any device, and it sees a fine-tune of a single row."""
+    bits = tensor.view(len(tensor), -1).view(torch.int32 if tensor.itemsize == 4 else torch.int16)
+    return bits.sum(dim=1, dtype=bits.dtype).cpu().numpy().tobytes()
+
+
+def _weight_files(folder: Path) -> list[Path]:
+    """The files that Transformers would read. Others, such as Mistral's consolidated copy, are left alone."""
+    if (folder / _FILE).is_file():
+        return [folder / _FILE]
+    if not (folder / _INDEX).is_file():
+        raise ModelError(f"{folder} has neither {_FILE} nor {_INDEX}; only safetensors weights are supported")
+    files = read_json_object(folder / _INDEX).get("weight_map")
+    if not isinstance(files, dict) or not all(isinstance(f, str) and f == Path(f).name for f in files.values()):
+        raise ModelError(f"weight_map in {folder / _INDEX} must map tensor names to files in that folder")
+    return [folder / name for name in sorted(set(files.values()))]
+
+
+def _listed(names: Collection[str]) -> str:
+    return f"tensor {min(names)!r}" + (f" and {len(names) - 1} more" if len(names) > 1 else "")
