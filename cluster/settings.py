@@ -70,4 +70,4 @@ class Settings:
         "fallback", NODE, "When a decode node computes a new prompt: only while no prefill node lives, or never."
     )
     deterministic: bool = flag(False, NODE, "Bitwise equal results however work is batched, cached or handed off.")
-    watchdog_timeout: float = flag(60.0, NODE, "Seconds after which a node whose step is stuck ends itself.", min=1)
+    watchdog_timeout: float = flag(300.0, NODE, "Seconds after which a node whose step is stuck ends itself.", min=1)

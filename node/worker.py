@@ -58,7 +58,9 @@ class Worker:
                 self.sender.commit(sequence, output, now)
 
     def take_report(self) -> EngineReport:
-        return self._outbox.take()
+        report = self._outbox.take()
+        report.drained = self._draining and not (self._scheduler.sequences or self.sender.rooms or self.engine.busy)
+        return report
 
     def load(self) -> Load:
         return self._scheduler.load()

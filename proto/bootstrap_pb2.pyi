@@ -77,16 +77,18 @@ class Join(_message.Message):
     def __init__(self, job: _Optional[_Union[_node_pb2.Job, _Mapping]] = ..., first_page: _Optional[int] = ...) -> None: ...
 
 class Pages(_message.Message):
-    __slots__ = ("first_page", "source_pages", "lease", "payload_bytes")
+    __slots__ = ("first_page", "source_pages", "lease", "payload_bytes", "payload_checksum")
     FIRST_PAGE_FIELD_NUMBER: _ClassVar[int]
     SOURCE_PAGES_FIELD_NUMBER: _ClassVar[int]
     LEASE_FIELD_NUMBER: _ClassVar[int]
     PAYLOAD_BYTES_FIELD_NUMBER: _ClassVar[int]
+    PAYLOAD_CHECKSUM_FIELD_NUMBER: _ClassVar[int]
     first_page: int
     source_pages: _containers.RepeatedScalarFieldContainer[int]
     lease: int
     payload_bytes: int
-    def __init__(self, first_page: _Optional[int] = ..., source_pages: _Optional[_Iterable[int]] = ..., lease: _Optional[int] = ..., payload_bytes: _Optional[int] = ...) -> None: ...
+    payload_checksum: int
+    def __init__(self, first_page: _Optional[int] = ..., source_pages: _Optional[_Iterable[int]] = ..., lease: _Optional[int] = ..., payload_bytes: _Optional[int] = ..., payload_checksum: _Optional[int] = ...) -> None: ...
 
 class Commit(_message.Message):
     __slots__ = ("tokens_digest", "first")

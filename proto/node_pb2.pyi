@@ -10,14 +10,16 @@ from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class RouterFrame(_message.Message):
-    __slots__ = ("router_id", "jobs", "cancels")
+    __slots__ = ("router_id", "node_id", "jobs", "cancels")
     ROUTER_ID_FIELD_NUMBER: _ClassVar[int]
+    NODE_ID_FIELD_NUMBER: _ClassVar[int]
     JOBS_FIELD_NUMBER: _ClassVar[int]
     CANCELS_FIELD_NUMBER: _ClassVar[int]
     router_id: str
+    node_id: str
     jobs: _containers.RepeatedCompositeFieldContainer[Job]
     cancels: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, router_id: _Optional[str] = ..., jobs: _Optional[_Iterable[_Union[Job, _Mapping]]] = ..., cancels: _Optional[_Iterable[int]] = ...) -> None: ...
+    def __init__(self, router_id: _Optional[str] = ..., node_id: _Optional[str] = ..., jobs: _Optional[_Iterable[_Union[Job, _Mapping]]] = ..., cancels: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Job(_message.Message):
     __slots__ = ("attempt", "router_id", "tokens", "prompt_length", "max_length", "stop_token_ids", "sampling", "cache_namespace", "priority", "age_s", "timeout_s", "prefill", "request_key")
@@ -120,13 +122,11 @@ class Failure(_message.Message):
         CAUSE_HANDOFF: _ClassVar[Failure.Cause]
         CAUSE_REFUSED: _ClassVar[Failure.Cause]
         CAUSE_EXPIRED: _ClassVar[Failure.Cause]
-        CAUSE_SUPERSEDED: _ClassVar[Failure.Cause]
     CAUSE_UNSPECIFIED: Failure.Cause
     CAUSE_RETURNED: Failure.Cause
     CAUSE_HANDOFF: Failure.Cause
     CAUSE_REFUSED: Failure.Cause
     CAUSE_EXPIRED: Failure.Cause
-    CAUSE_SUPERSEDED: Failure.Cause
     ATTEMPT_FIELD_NUMBER: _ClassVar[int]
     CAUSE_FIELD_NUMBER: _ClassVar[int]
     MESSAGE_FIELD_NUMBER: _ClassVar[int]
@@ -146,7 +146,7 @@ class EngineCommand(_message.Message):
     def __init__(self, frame: _Optional[_Union[RouterFrame, _Mapping]] = ..., detach: _Optional[str] = ..., drain: _Optional[bool] = ...) -> None: ...
 
 class EngineReport(_message.Message):
-    __slots__ = ("frames", "load", "progress", "capacity", "start_error")
+    __slots__ = ("frames", "load", "progress", "capacity", "start_error", "drained")
     class FramesEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -159,9 +159,11 @@ class EngineReport(_message.Message):
     PROGRESS_FIELD_NUMBER: _ClassVar[int]
     CAPACITY_FIELD_NUMBER: _ClassVar[int]
     START_ERROR_FIELD_NUMBER: _ClassVar[int]
+    DRAINED_FIELD_NUMBER: _ClassVar[int]
     frames: _containers.MessageMap[str, NodeFrame]
     load: _cluster_pb2.Load
     progress: str
     capacity: _cluster_pb2.Capacity
     start_error: str
-    def __init__(self, frames: _Optional[_Mapping[str, NodeFrame]] = ..., load: _Optional[_Union[_cluster_pb2.Load, _Mapping]] = ..., progress: _Optional[str] = ..., capacity: _Optional[_Union[_cluster_pb2.Capacity, _Mapping]] = ..., start_error: _Optional[str] = ...) -> None: ...
+    drained: bool
+    def __init__(self, frames: _Optional[_Mapping[str, NodeFrame]] = ..., load: _Optional[_Union[_cluster_pb2.Load, _Mapping]] = ..., progress: _Optional[str] = ..., capacity: _Optional[_Union[_cluster_pb2.Capacity, _Mapping]] = ..., start_error: _Optional[str] = ..., drained: _Optional[bool] = ...) -> None: ...

@@ -69,18 +69,16 @@ class Scheduler:
         self._planned_step += 1
         plan = Plan(number=self._planned_step)
         short_of_pages = not self._grow_running()
-        if short_of_pages:
-            reserved = (sequence for sequence in reversed(self._admitted) if sequence.status is Status.RESERVED)
-            self._displace(next(reserved, self._admitted[-1]), plan)
-        elif self._should_preempt():
-            self._displace(self._admitted[-1], plan)
-            short_of_pages = True
+        # Pages that are about to come back may be enough, so displace nobody before they have.
+        victim = None if self._retired else self._victim(short_of_pages)
+        if victim:
+            self._displace(victim, plan)
 
         budget_tokens = self._chunk_tokens
         for sequence in self._admitted:
             if sequence.status is Status.RUNNING:
                 budget_tokens -= self._add_span(sequence, plan, budget_tokens)
-        if self._waiting and not short_of_pages:
+        if self._waiting and not (short_of_pages or victim):
             self._admit_waiting(plan, budget_tokens)
         return plan
 
@@ -127,12 +125,16 @@ class Scheduler:
                 sequence.pages.append(self.pool.allocate())
         return True
 
-    def _should_preempt(self) -> bool:
+    def _victim(self, short_of_pages: bool) -> Sequence | None:
+        """Who must give way, to a running sequence that needs a page or to a waiting one of higher priority."""
+        if short_of_pages:
+            reserved = (sequence for sequence in reversed(self._admitted) if sequence.status is Status.RESERVED)
+            return next(reserved, self._admitted[-1])
         if not self._waiting or not self._admitted:
-            return False
+            return None
         first, last = self._waiting[0], self._admitted[-1]
         outranks = first.job.priority > last.job.priority and first.rank < last.rank
-        return outranks and self._room_for(first, self._spare_pages()) is None
+        return last if outranks and self._room_for(first, self._spare_pages()) is None else None
 
     def _displace(self, sequence: Sequence, plan: Plan) -> None:
         """One for each step at most, since the pages come back only at the next."""

@@ -1,0 +1,68 @@
+"""Framed, checksummed messages on one socket, with a deadline on every wait."""
+
+import socket
+import struct
+from typing import TypeVar
+
+from google.protobuf.message import DecodeError, Message
+from xxhash import xxh3_64_intdigest
+
+HEARTBEAT_INTERVAL_S = 1.0
+SILENCE_TIMEOUT_S = 3.5
+MAX_MESSAGE_BYTES = 64 << 20
+MAX_GREETING_BYTES = 64 << 10
+
+_HEADER = struct.Struct("!IQ")
+
+M = TypeVar("M", bound=Message)
+
+
+class Connection:
+    """Every failure is an `OSError`. After the greeting, one end only writes and the other only reads."""
+
+    def __init__(self, sock: socket.socket) -> None:
+        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        sock.settimeout(SILENCE_TIMEOUT_S)
+        self._socket = sock
+
+    @classmethod
+    def dial(cls, address: tuple[str, int]) -> "Connection":
+        return cls(socket.create_connection(address, SILENCE_TIMEOUT_S))
+
+    def write(self, message: Message, payload: memoryview | None = None) -> None:
+        body = message.SerializeToString()
+        self._write_all(memoryview(_HEADER.pack(len(body), xxh3_64_intdigest(body)) + body))
+        if payload:
+            self._write_all(payload)
+
+    def read(self, kind: type[M], limit_bytes: int = MAX_MESSAGE_BYTES) -> M:
+        length, checksum = _HEADER.unpack(self._read_bytes(_HEADER.size))
+        if length > limit_bytes:
+            raise ConnectionError(f"a frame of {length} bytes is over the limit of {limit_bytes}")
+        body = self._read_bytes(length)
+        if xxh3_64_intdigest(body) != checksum:
+            raise ConnectionError("a frame arrived with a wrong checksum")
+        try:
+            return kind.FromString(body)
+        except DecodeError as error:
+            raise ConnectionError(f"a frame is no {kind.__name__}") from error
+
+    def read_into(self, buffer: memoryview) -> None:
+        while buffer:
+            count = self._socket.recv_into(buffer)
+            if not count:
+                raise ConnectionError("the peer closed the connection")
+            buffer = buffer[count:]
+
+    def close(self) -> None:
+        self._socket.close()
+
+    def _read_bytes(self, count: int) -> bytes:
+        buffer = bytearray(count)
+        self.read_into(memoryview(buffer))
+        return bytes(buffer)
+
+    def _write_all(self, data: memoryview) -> None:
+        # Not sendall, whose timeout covers the whole payload and would take a slow link for a dead one.
+        while data:
+            data = data[self._socket.send(data) :]

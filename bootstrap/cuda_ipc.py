@@ -1,0 +1,54 @@
+"""CUDA IPC through the driver itself. torch's own sharing keeps counters in files that outlive a killed process."""
+
+import ctypes
+from types import SimpleNamespace
+
+import torch
+
+from baton.proto.bootstrap_pb2 import CudaMemory
+
+_LAZY_ENABLE_PEER_ACCESS = 1
+
+
+class _Handle(ctypes.Structure):
+    _fields_ = (("reserved", ctypes.c_ubyte * 64),)
+
+
+def _call(function: str, *arguments: object) -> None:
+    driver = ctypes.CDLL("libcuda.so.1")
+    if status := getattr(driver, function)(*arguments):
+        name = ctypes.c_char_p()
+        driver.cuGetErrorName(status, ctypes.byref(name))
+        raise OSError(f"{function} failed with {(name.value or b'an unknown error').decode()}")
+
+
+def _bind_context(device: torch.device) -> None:
+    """Driver calls need a current context, which a thread gets from its first runtime call."""
+    torch.cuda.set_device(device)
+    torch.cuda.current_stream().query()
+
+
+def export_memory(tensor: torch.Tensor) -> CudaMemory:
+    _bind_context(tensor.device)
+    base, handle = ctypes.c_uint64(), _Handle()
+    _call("cuMemGetAddressRange_v2", ctypes.byref(base), None, ctypes.c_uint64(tensor.data_ptr()))
+    _call("cuIpcGetMemHandle", ctypes.byref(handle), base)
+    return CudaMemory(ipc_handle=bytes(handle), offset=tensor.data_ptr() - base.value)
+
+
+class CudaMapping:
+    """Another process's device memory. It stays allocated, even after that process dies, until `close`."""
+
+    def __init__(self, memory: CudaMemory, size_bytes: int, device: torch.device) -> None:
+        self._device = device
+        self._base = ctypes.c_uint64()
+        _bind_context(device)
+        handle = _Handle.from_buffer_copy(memory.ipc_handle)
+        _call("cuIpcOpenMemHandle_v2", ctypes.byref(self._base), handle, _LAZY_ENABLE_PEER_ACCESS)
+        address = self._base.value + memory.offset
+        interface = {"shape": (size_bytes,), "typestr": "|u1", "data": (address, False), "version": 2}
+        self.bytes = torch.as_tensor(SimpleNamespace(__cuda_array_interface__=interface))
+
+    def close(self) -> None:
+        _bind_context(self._device)
+        _call("cuIpcCloseMemHandle", self._base)

@@ -1,0 +1,107 @@
+"""The engine process's work: load the model, then feed a `Worker` with events and the clock."""
+
+import gc
+import json
+import queue
+import socket
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import NoReturn
+
+import torch
+
+from baton.bootstrap.ipc import IpcTransport
+from baton.bootstrap.service import Bootstrap
+from baton.bootstrap.shared_memory import NodeMemory
+from baton.bootstrap.tcp import TcpTransport
+from baton.bootstrap.transport import Transport, warm_up_copies
+from baton.cluster.model_files import model_digest
+from baton.cluster.settings import Settings
+from baton.engine.core.page_pool import PagePool
+from baton.engine.core.scheduler import Scheduler
+from baton.engine.engine import Engine
+from baton.engine.loading import LoadedModel, load_runner
+from baton.node.launch import Launch
+from baton.node.worker import Event, Worker
+from baton.proto.cluster_pb2 import Capacity, Fingerprint
+from baton.proto.node_pb2 import EngineCommand, EngineReport
+
+IDLE_WAKE_S = 1.0
+LOAD_INTERVAL_S = 0.05
+
+
+def run_engine(launch: Launch, receive: Callable[[], bytes], report: Callable[[EngineReport], None]) -> NoReturn:
+    settings = launch.settings
+    memory = NodeMemory(shared=settings.transport != "tcp")
+    model = load_runner(settings, memory.allocate_pool, lambda progress: report(EngineReport(progress=progress)))
+    warm_up_copies(model.pool)
+    capacity = _capacity(settings, model, launch.bootstrap_address)
+
+    inbox: queue.SimpleQueue[Event] = queue.SimpleQueue()
+    transports: list[Transport] = [IpcTransport(model.pool), TcpTransport(model.pool, memory.leases)]
+    allowed = [transport for transport in transports if settings.transport in ("auto", transport.name)]
+    bootstrap = Bootstrap(launch.node_id, capacity.fingerprint, allowed, memory.describe(model.pool), inbox.put)
+    pool = PagePool(model.pool.shape[1], settings.page_size)
+    engine = Engine(Scheduler(pool, model.chunk_tokens, settings.max_running_requests), model.runner)
+    worker = Worker(engine, model.context_length, memory.leases, bootstrap.landings, bootstrap.dial)
+
+    def read_commands() -> None:
+        while True:
+            inbox.put(EngineCommand.FromString(receive()))
+
+    bootstrap.serve(socket.socket(fileno=launch.listener_fd))
+    threading.Thread(target=read_commands, name="commands", daemon=True).start()
+    gc.freeze()  # or each full collection would walk torch's modules in the middle of a step
+    report(EngineReport(capacity=capacity, load=worker.load()))
+    _step_forever(worker, inbox, report)
+
+
+def _step_forever(
+    worker: Worker, inbox: "queue.SimpleQueue[Event]", report: Callable[[EngineReport], None]
+) -> NoReturn:
+    next_load_at = 0.0
+    while True:
+        if not worker.engine.busy:
+            with suppress(queue.Empty):
+                worker.handle(inbox.get(timeout=IDLE_WAKE_S), time.monotonic())
+        now = time.monotonic()
+        for _ in range(inbox.qsize()):
+            worker.handle(inbox.get(), now)
+        worker.step(now)
+
+        message = worker.take_report()
+        if now >= next_load_at or not worker.engine.busy:
+            message.load.CopyFrom(worker.load())
+            next_load_at = now + LOAD_INTERVAL_S
+        if message.frames or message.HasField("load"):
+            report(message)
+
+
+def _capacity(settings: Settings, model: LoadedModel, bootstrap_address: str) -> Capacity:
+    pool = model.pool
+    device_kind = torch.cuda.get_device_name(pool.device) if pool.is_cuda else torch.backends.cpu.get_cpu_capability()
+    fingerprint = Fingerprint(
+        model=model_digest(Path(settings.model)),
+        overrides=json.dumps(json.loads(settings.json_model_override_args), sort_keys=True),
+        weights=model.weights_digest,
+        dtype=str(pool.dtype).removeprefix("torch."),
+        page_size=settings.page_size,
+        kv_layout="x".join(map(str, pool[:, 0].shape)),
+        deterministic=device_kind if settings.deterministic else "",
+    )
+    return Capacity(
+        fingerprint=fingerprint,
+        bootstrap_address=bootstrap_address,
+        vocab_size=model.vocab_size,
+        context_length=model.context_length,
+        kv_tokens=pool.shape[1] * settings.page_size,
+        max_running_requests=settings.max_running_requests,
+        ranks=1,
+        computes_prompts=settings.local_prefill != "never",
+        device=f"{pool.device} ({device_kind})" if pool.is_cuda else "cpu",
+        weight_bytes=model.weight_bytes,
+        kv_bytes_per_token=pool[:, 0].nbytes // settings.page_size,
+    )

@@ -1,0 +1,54 @@
+"""The entry point of a node's engine process."""
+
+import faulthandler
+import os
+import signal
+import sys
+
+import msgspec
+import zmq
+
+from baton.cluster.errors import StartError
+from baton.cluster.logs import setup_logging
+from baton.cluster.process import follow_parent
+from baton.node.launch import Launch
+from baton.proto.node_pb2 import EngineReport
+
+
+def main() -> None:
+    follow_parent()
+    # The server decides when this process ends, also when a signal goes to the whole group.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    faulthandler.enable()
+    faulthandler.register(signal.SIGUSR1)
+    launch = msgspec.json.decode(sys.stdin.buffer.read(), type=Launch)
+    setup_logging(f"{launch.node_id} engine", launch.settings.log_level)
+
+    context = zmq.Context()
+    # Neither process may block on the other. What can queue up is bounded by the jobs that routers have open.
+    context.setsockopt(zmq.SNDHWM, 0)
+    commands, reports = context.socket(zmq.PULL), context.socket(zmq.PUSH)
+    commands.connect(launch.commands)
+    reports.connect(launch.reports)
+
+    def report(message: EngineReport) -> None:
+        reports.send(message.SerializeToString())
+
+    # The greeting proves both sockets, so the server can remove their files before the slow part begins.
+    commands.recv()
+    report(EngineReport(progress="importing torch"))
+    from baton.node.engine_loop import run_engine
+
+    try:
+        run_engine(launch, commands.recv, report)
+    except StartError as error:
+        report(EngineReport(start_error=str(error)))
+        signal.pause()
+    except BaseException:
+        sys.excepthook(*sys.exc_info())  # type: ignore[arg-type]
+        os._exit(1)  # an orderly exit would wait for threads that may be stuck on the device
+
+
+if __name__ == "__main__":
+    main()

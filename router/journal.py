@@ -1,0 +1,65 @@
+"""A request's history, which is all that any node needs to continue it."""
+
+import math
+from dataclasses import dataclass
+from typing import Protocol
+
+from baton.cluster.errors import RequestError
+from baton.proto.node_pb2 import Job, Output
+from baton.router.placement import Placement
+
+
+class Listener(Protocol):
+    def on_placed(self) -> None:
+        """The request has a node for the first time."""
+
+    def on_output(self, output: Output) -> None:
+        """Gets each position once, in order."""
+
+    def on_error(self, error: RequestError) -> None: ...
+
+
+@dataclass(frozen=True)
+class Attempt:
+    id: int
+    placement: Placement
+    # How long the history was when the attempt began.
+    start_length: int
+
+
+class Journal:
+    def __init__(self, job: Job, listener: Listener, arrived: float, deadline: float = math.inf) -> None:
+        # The template of every attempt. Its tokens grow as they are delivered, and never change.
+        self.job = job
+        self.listener = listener
+        self.arrived = arrived
+        self.deadline = deadline
+        self.attempt: Attempt | None = None
+        self.last_placement: Placement | None = None
+        # Attempts in a row that failed and got no further than their first token.
+        self.strikes = 0
+
+    def begin(self, attempt_id: int, placement: Placement, now: float) -> Job:
+        self.attempt = Attempt(attempt_id, placement, len(self.job.tokens))
+        self.last_placement = placement
+        job = Job()
+        job.CopyFrom(self.job)
+        job.attempt = attempt_id
+        job.age_s = now - self.arrived
+        if self.deadline < math.inf:
+            job.timeout_s = max(self.deadline - now, 1e-3)
+        if placement.prefill:
+            job.prefill.id = placement.prefill.id
+            job.prefill.bootstrap_address = placement.prefill.capacity.bootstrap_address
+        return job
+
+    def accept(self, output: Output) -> bool:
+        """Takes only the next position, from the current attempt. Both of its nodes send the first token."""
+        attempt, tokens = self.attempt, self.job.tokens
+        if attempt is None or output.attempt != attempt.id or output.position != len(tokens):
+            return False
+        tokens.append(output.token)
+        # The first token is no progress: a request that kills each decode node would still get one every time.
+        if output.position > attempt.start_length:
+            self.strikes = 0
+        return True

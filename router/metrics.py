@@ -1,0 +1,30 @@
+"""A router's Prometheus metrics."""
+
+from collections.abc import Iterator
+
+from prometheus_client import Metric
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
+from prometheus_client.registry import Collector
+
+from baton.router.admission import Admission
+from baton.router.dispatcher import Dispatcher
+
+COUNTERS = {
+    "failovers": "Attempts that were lost to a fault and placed again.",
+    "moves": "Attempts that were moved off a draining node.",
+    "local_prefills": "Prompts that a decode node computed itself, for want of a prefill node.",
+}
+
+
+class RouterCollector(Collector):
+    def __init__(self, admission: Admission, dispatcher: Dispatcher) -> None:
+        self._admission = admission
+        self._dispatcher = dispatcher
+
+    def collect(self) -> Iterator[Metric]:
+        yield GaugeMetricFamily(
+            "baton_router_open_requests", "Requests that have not ended.", len(self._admission.open)
+        )
+        yield GaugeMetricFamily("baton_router_nodes", "Nodes with a live stream.", len(self._dispatcher.fleet.nodes))
+        for name, description in COUNTERS.items():
+            yield CounterMetricFamily(f"baton_router_{name}", description, self._dispatcher.counts[name])

@@ -1,0 +1,153 @@
+"""Which nodes serve an attempt, by their load reports and by what this router has sent them since."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+from baton.cluster.fingerprint import describe_mismatch
+from baton.proto.cluster_pb2 import ROLE_DECODE, ROLE_PREFILL, STATE_READY, Capacity, Fingerprint, Member, Role
+from baton.proto.node_pb2 import Job
+
+FIRST_BAN_S = 1.0
+LONGEST_BAN_S = 30.0
+
+
+class NodeLink(Protocol):
+    def submit(self, job: Job) -> None: ...
+
+    def cancel(self, attempt: int) -> None: ...
+
+
+class Ban(NamedTuple):
+    until: float
+    length_s: float
+
+
+class NodeView:
+    """A node that this router has a live stream to."""
+
+    def __init__(self, member: Member, link: NodeLink) -> None:
+        self.id = member.id
+        self.link = link
+        # This router's open attempts here, and the tokens that they still need computed here.
+        self.attempts: set[int] = set()
+        self.uncomputed: dict[int, int] = {}
+        self.own_tokens = 0
+        # Prefill nodes that this node failed to get pages from, by id.
+        self.bans: dict[str, Ban] = {}
+        self.update(member)
+
+    def update(self, member: Member) -> None:
+        self.member = member
+        self.capacity: Capacity = member.capacity
+        self.max_length = min(member.capacity.context_length, member.capacity.kv_tokens)
+        # A report lags. So count our own work exactly, and take from the report only what other routers sent.
+        load = member.load
+        self._foreign_requests = max(0, load.running + load.waiting - len(self.attempts))
+        self._foreign_tokens = max(0, load.queued_tokens - self.own_tokens)
+
+    @property
+    def requests(self) -> int:
+        return self._foreign_requests + len(self.attempts)
+
+    @property
+    def queued_tokens(self) -> int:
+        return self._foreign_tokens + self.own_tokens
+
+    def has_room(self, token_count: int) -> bool:
+        pages = self.member.load.kv_pages
+        fits = (pages.free + pages.cached) * self.capacity.fingerprint.page_size >= token_count
+        return fits and self.requests < self.capacity.max_running_requests
+
+    def expect_to_compute(self, attempt: int, token_count: int) -> None:
+        self.uncomputed[attempt] = token_count
+        self.own_tokens += token_count
+
+    def has_computed(self, attempt: int) -> None:
+        self.own_tokens -= self.uncomputed.pop(attempt, 0)
+
+    def ban(self, prefill_id: str, now: float) -> None:
+        """Each ban is twice as long as the one before, but the many rooms of one broken link count once."""
+        until, length_s = self.bans.get(prefill_id, Ban(now, FIRST_BAN_S / 2))
+        if now >= until:
+            length_s = min(2 * length_s, LONGEST_BAN_S)
+            self.bans[prefill_id] = Ban(now + length_s, length_s)
+
+    def shuns(self, prefill_id: str, now: float) -> bool:
+        return prefill_id in self.bans and now < self.bans[prefill_id].until
+
+
+@dataclass(frozen=True)
+class Placement:
+    # The node that gets the job and ends it.
+    runner: NodeView
+    # The node that hands it the KV. None: the runner computes it.
+    prefill: NodeView | None = None
+
+    @property
+    def nodes(self) -> tuple[NodeView, ...]:
+        return (self.runner, self.prefill) if self.prefill else (self.runner,)
+
+    @property
+    def computer(self) -> NodeView:
+        return self.prefill or self.runner
+
+
+class Fleet:
+    """The nodes that a router can reach."""
+
+    def __init__(self, model_digest: str) -> None:
+        self.nodes: dict[str, NodeView] = {}
+        self._model_digest = model_digest
+
+    def ready(self, role: Role) -> Iterator[NodeView]:
+        for node in self.nodes.values():
+            member = node.member
+            if member.role == role and member.state == STATE_READY and self._serves_our_model(node):
+                yield node
+
+    def place(self, length: int, max_length: int, now: float, like: Fingerprint | None = None) -> Placement | None:
+        """For `length` tokens that may grow to `max_length`, on nodes with the fingerprint `like` if one is given."""
+
+        def candidates(role: Role, needed: int) -> list[NodeView]:
+            fitting = (node for node in self.ready(role) if node.max_length >= needed)
+            return [node for node in fitting if like is None or node.capacity.fingerprint == like]
+
+        def prefill_cost(node: NodeView) -> tuple[int, ...]:
+            return node.queued_tokens, node.requests, -node.member.load.kv_pages.free
+
+        def decode_cost(node: NodeView) -> tuple[int, ...]:
+            return not node.has_room(length), node.requests, node.queued_tokens, -node.member.load.kv_pages.free
+
+        prefills = sorted(candidates(ROLE_PREFILL, length), key=prefill_cost)
+        if prefills and max_length == length + 1:
+            return Placement(prefills[0])  # one token needs no transfer
+        decodes = sorted(candidates(ROLE_DECODE, max_length), key=decode_cost)
+        for decode in decodes:
+            for prefill in prefills:
+                if prefill.capacity.fingerprint == decode.capacity.fingerprint and not decode.shuns(prefill.id, now):
+                    return Placement(decode, prefill)
+        return next((Placement(decode) for decode in decodes if decode.capacity.computes_prompts), None)
+
+    def mismatches(self, node: NodeView) -> Iterator[str]:
+        """Why a ready node is of no use to this router, or to one of the other role."""
+        if not self._serves_our_model(node):
+            yield f"{node.id} serves another model than this router: their config.json files differ"
+            return
+        for other in self.ready(ROLE_PREFILL if node.member.role == ROLE_DECODE else ROLE_DECODE):
+            if mismatch := describe_mismatch(node.capacity.fingerprint, other.capacity.fingerprint):
+                yield f"{node.id} cannot pair with {other.id}: {mismatch}"
+
+    def why_no_placement(self) -> str:
+        if not any(self.ready(ROLE_DECODE)):
+            reason = "no decode node is ready"
+        elif not any(self.ready(ROLE_PREFILL)):
+            reason = "no prefill node is ready, and no decode node can compute the prompt itself"
+        else:
+            reason = "no pair of nodes can serve the request"
+        ready = (node for node in self.nodes.values() if node.member.state == STATE_READY)
+        mismatch = next((mismatch for node in ready for mismatch in self.mismatches(node)), "")
+        return f"{reason} ({mismatch})" if mismatch else reason
+
+    def _serves_our_model(self, node: NodeView) -> bool:
+        return node.capacity.fingerprint.model == self._model_digest

@@ -1,0 +1,80 @@
+"""The router's process."""
+
+import asyncio
+import gc
+import logging
+import secrets
+import time
+from functools import partial
+from pathlib import Path
+
+from prometheus_client import CollectorRegistry
+
+from baton.cluster.addresses import advertised_host, join_address
+from baton.cluster.channels import new_server
+from baton.cluster.introspection import Health
+from baton.cluster.membership import new_member, open_membership
+from baton.cluster.metrics import serve_metrics
+from baton.cluster.model_files import model_digest
+from baton.cluster.process import run_service
+from baton.cluster.settings import Settings
+from baton.proto import inference_pb2, inference_pb2_grpc
+from baton.proto.cluster_pb2 import ROLE_ROUTER, STATE_DRAINING, STATE_READY
+from baton.router.admission import Admission
+from baton.router.dispatcher import Dispatcher
+from baton.router.intake import Intake
+from baton.router.metrics import RouterCollector
+from baton.router.node_streams import NodeStreams
+from baton.router.placement import Fleet
+from baton.router.service import InferenceService
+
+TICK_S = 0.25
+# How long callers get to read their last events, once every request has ended.
+FLUSH_TIMEOUT_S = 30.0
+
+log = logging.getLogger(__name__)
+
+
+def serve(settings: Settings) -> None:
+    run_service(partial(_serve, settings))
+
+
+async def _serve(settings: Settings, stop: asyncio.Event) -> None:
+    server, port = new_server(settings.host, settings.grpc_port)
+    registry = CollectorRegistry()
+    metrics_port = serve_metrics(settings.host, settings.metrics_port, registry)
+    host = advertised_host(settings)
+    member = new_member(ROLE_ROUTER, host, join_address(host, port), join_address(host, metrics_port))
+
+    folder, model_name = Path(settings.model), settings.served_model_name or settings.model
+    fleet = Fleet(model_digest(folder))
+    dispatcher = Dispatcher(member.id, fleet, settings.node_wait_timeout, partial(secrets.randbits, 64))
+    intake = Intake(folder, model_name)
+    admission = Admission(intake, dispatcher, settings.max_queued_requests, settings.node_wait_timeout)
+    registry.register(RouterCollector(admission, dispatcher))
+    gc.freeze()
+
+    async with open_membership(settings) as membership:
+        streams = NodeStreams(member.id, membership, dispatcher)
+        service = InferenceService(member, model_name, admission, fleet, membership)
+        inference_pb2_grpc.add_InferenceServicer_to_server(service, server)
+        health = Health(server, inference_pb2.DESCRIPTOR.services_by_name["Inference"])
+        await health.set_serving(False)
+        await server.start()
+        member.state = STATE_READY
+        membership.announce(member)
+        log.info("%s serves %s on %s", member.id, model_name, member.address)
+
+        while not admission.draining or admission.open:
+            if stop.is_set() and not admission.draining:
+                log.info("draining")
+                admission.draining = True
+                member.state = STATE_DRAINING
+                membership.announce(member)
+            dispatcher.tick(time.monotonic())
+            await health.set_serving(not (admission.draining or service.why_not_ready()))
+            await asyncio.sleep(TICK_S)
+
+        service.close()
+        await server.stop(FLUSH_TIMEOUT_S)
+        await streams.close()
