@@ -1,6 +1,6 @@
 """A dense layer, by the fastest matrix product for its device and number of rows.
 
-With `exact`, a row's result depends on that row alone, bit for bit. Call `prepare_exact` once before making such layers.
+With `exact`, a row's result depends on that row alone, bit for bit. Call `prepare_exact` before making such layers.
 """
 
 import torch
@@ -8,20 +8,26 @@ from torch.nn.functional import linear
 
 # Up to here the product only streams the weights, and our kernel does that faster than cuBLAS.
 TRITON_ROWS = 16
+# oneDNN lays the weights out for this many rows, and takes any number.
+PACKED_FOR_ROWS = 16
 
 
 def prepare_exact(device: torch.device, dtype: torch.dtype) -> None:
     """Sets up this process's BLAS for exact layers, or raises ValueError if it cannot give them."""
+    _require_exact_dtype(device, dtype)
     if device.type == "cpu":
-        if not _can_pack(dtype):
-            raise ValueError(f"exact results on a CPU need float32 and a torch built with oneDNN; the dtype is {dtype}")
         return
-    if dtype not in (torch.bfloat16, torch.float16):
-        raise ValueError(f"exact results on a GPU need bfloat16 or float16; the dtype is {dtype}")
     # Split-K is what makes cuBLAS's order of summation depend on the number of rows.
     torch.backends.cuda.preferred_blas_library("cublaslt")
     torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = (False, False)
     torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction = (False, False)
+
+
+def _require_exact_dtype(device: torch.device, dtype: torch.dtype) -> None:
+    if device.type == "cpu" and not _can_pack(dtype):
+        raise ValueError(f"exact results on a CPU need float32 and a torch built with oneDNN; the dtype is {dtype}")
+    if device.type == "cuda" and dtype not in (torch.bfloat16, torch.float16):
+        raise ValueError(f"exact results on a GPU need bfloat16 or float16; the dtype is {dtype}")
 
 
 def _can_pack(dtype: torch.dtype) -> bool:
@@ -29,7 +35,7 @@ def _can_pack(dtype: torch.dtype) -> bool:
 
 
 class Linear:
-    """x [rows, in] -> [rows, out]. On a CPU it may keep a packed copy of `weight` [out, in] in place of the original."""
+    """x [rows, in] -> [rows, out]. On a CPU it may keep a packed copy of `weight` [out, in] and not the original."""
 
     def __init__(self, weight: torch.Tensor, bias: torch.Tensor | None = None, exact: bool = False) -> None:
         if weight.ndim != 2 or (bias is not None and bias.shape != weight.shape[:1]):
@@ -37,11 +43,33 @@ class Linear:
         self.out_features, self.in_features = weight.shape
         self._bias = bias
         self._packed = weight.is_cpu and _can_pack(weight.dtype)
-        self._weight = torch.ops.mkldnn._reorder_linear_weight(weight, 16) if self._packed else weight.contiguous()
+        self._triton_rows = TRITON_ROWS if weight.is_cuda and weight.itemsize == 2 else 0
+        weight = weight.contiguous()
+        self._weight = torch.ops.mkldnn._reorder_linear_weight(weight, PACKED_FOR_ROWS) if self._packed else weight
+        if exact:
+            _require_exact_dtype(weight.device, weight.dtype)
+            self._check_rows_are_independent(weight.device, weight.dtype)
 
     def __call__(self, x: torch.Tensor) -> torch.Tensor:
-        if x.ndim != 2 or x.shape[1] != self.in_features:
-            raise ValueError(f"x must be [rows, {self.in_features}], not {tuple(x.shape)}")
+        if x.ndim != 2 or x.shape[1] != self.in_features or x.dtype != self._weight.dtype:
+            raise ValueError(f"x must be {self._weight.dtype} [rows, {self.in_features}], not {x.dtype} {[*x.shape]}")
         if self._packed:
             return torch.ops.mkldnn._linear_pointwise(x, self._weight, self._bias, "none", [], "")
+        if 0 < len(x) <= self._triton_rows:
+            from baton.kernels import linear_triton
+
+            return linear_triton.linear(x.contiguous(), self._weight, self._bias)
         return linear(x, self._weight, self._bias)
+
+    def _check_rows_are_independent(self, device: torch.device, dtype: torch.dtype) -> None:
+        """No BLAS promises this, so try it on this machine with this shape."""
+        counts = (1, 3, 20) if device.type == "cpu" else (TRITON_ROWS, TRITON_ROWS + 1, 100, 512)
+        generator = torch.Generator(device).manual_seed(0)
+        x = torch.randn(counts[-1], self.in_features, generator=generator, device=device, dtype=dtype)
+        together = self(x)
+        for count in counts[:-1]:
+            if not torch.equal(self(x[-count:]), together[-count:]):
+                raise ValueError(
+                    f"exact results are not possible on this {device.type} device: a {self.out_features} x "
+                    f"{self.in_features} layer rounds differently for {count} and {counts[-1]} rows"
+                )

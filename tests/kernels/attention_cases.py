@@ -8,6 +8,7 @@ import torch
 from baton.kernels.attention import attention
 from baton.kernels.attention_work import WorkPlanner
 from baton.kernels.batch import BatchBuilder
+from tests.kernels.paths import device_of
 
 
 class Span(NamedTuple):
@@ -28,7 +29,7 @@ class Sequences:
 
     def __init__(self, path, lengths, heads=6, kv_heads=2, head_dim=16, page_size=16, dtype=torch.float32, exact=False):
         torch.manual_seed(0)
-        device = torch.device("cuda" if path == "cuda" else "cpu")
+        device = torch.device(device_of(path))
         self.builder = (InterpretedBuilder if path == "interpreter" else BatchBuilder)(
             heads=heads,
             kv_heads=kv_heads,

@@ -1,0 +1,63 @@
+import random
+from array import array
+
+import pytest
+import torch
+
+from baton.kernels.batch import BatchBuilder
+from tests.kernels.attention_cases import InterpretedBuilder, Span
+
+SETTINGS = {"heads": 4, "kv_heads": 2, "head_dim": 16, "page_size": 4, "dtype": torch.float32, "context_length": 20000}
+
+
+def builder(kind=BatchBuilder, **changes):
+    return kind(**{**SETTINGS, "device": torch.device("cpu"), "graph_rows": 8, **changes})
+
+
+@pytest.mark.parametrize("kind", [BatchBuilder, InterpretedBuilder])
+def test_rows_follow_the_spans_through_their_page_tables(kind):
+    spans = [Span(5, 6, array("i", [9, 2, 7])), Span(2, 6, array("i", [4, 0])), Span(0, 1, array("i", [3]))]
+    batch = builder(kind).build(spans, extra=array("i", [7, -1]))
+    spans[0].pages.append(1)  # would raise if the batch still held the table's buffer
+    assert batch.positions.tolist() == [5, 2, 3, 4, 5, 0]
+    assert batch.slots.tolist() == [9, 18, 19, 0, 1, 12]
+    assert batch.extra.tolist() == [7, -1]
+    assert batch.positions.dtype == batch.slots.dtype == torch.int32
+
+
+@pytest.mark.parametrize("exact", [False, True])
+def test_padded_batches_share_addresses_and_grids(exact):
+    graphs, rng, seen = builder(InterpretedBuilder, exact=exact), random.Random(0), set()
+    table = array("i", range(5000))
+    for ends in [[], [20000] * 8, *([rng.randint(1, 20000) for _ in range(rng.randint(1, 8))] for _ in range(50))]:
+        batch = graphs.build([Span(end - 1, end, table) for end in ends], extra=[0] * 64, pad_to=8)
+        assert batch.slots.tolist() == [end - 1 for end in ends] + [-1] * (8 - len(ends))
+        plan = batch.work.plan
+        assert batch.work.words[0] <= plan.partials
+        tensors = (batch.positions, batch.slots, batch.extra, batch.work.arrivals, batch.work.words)
+        seen.add((plan.split_programs, plan.partials, plan.blocks, *(tensor.data_ptr() for tensor in tensors)))
+    assert len(seen) == 1
+
+
+@pytest.mark.parametrize(
+    ("start", "end", "pad_to", "cause"),
+    [
+        (3, 3, 0, "one position"),
+        (0, 20001, 0, "20000"),
+        (0, 9, 0, "page table"),
+        (0, 2, 4, "padded"),
+        (0, 1, 9, "padded"),
+    ],
+)
+def test_a_bad_span_is_refused(start, end, pad_to, cause):
+    with pytest.raises(ValueError, match=cause):
+        builder().build([Span(start, end, array("i", [0, 1]))], pad_to=pad_to)
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [({"heads": 5}, "heads"), ({"head_dim": 512}, "head_dim"), ({"dtype": torch.float64}, "float64")],
+)
+def test_an_unsupported_shape_is_refused_by_name(changes, cause):
+    with pytest.raises(ValueError, match=cause):
+        builder(**changes)

@@ -1,0 +1,116 @@
+import pytest
+import torch
+
+from baton.kernels import linear_triton
+from baton.kernels.linear import Linear, prepare_exact
+from tests.kernels.paths import device_of, threads
+from tests.kernels.sm90 import compile_for_sm90
+
+TOLERANCE = {torch.float32: 1e-5, torch.float16: 1e-3, torch.bfloat16: 8e-3}
+
+
+def random_layer(outputs, inputs, biased, dtype, device="cpu", rows=300):
+    torch.manual_seed(0)
+    x, weight, bias = (
+        torch.randn(shape, dtype=dtype, device=device) for shape in ((rows, inputs), (outputs, inputs), (outputs,))
+    )
+    return x, weight * inputs**-0.5, bias if biased else None
+
+
+def assert_right(result, x, weight, bias):
+    expected = x.double() @ weight.double().T + (0 if bias is None else bias.double())
+    assert (result.shape, result.dtype) == (expected.shape, x.dtype)
+    assert (result.double() - expected).norm() <= TOLERANCE[x.dtype] * expected.norm()
+
+
+@pytest.fixture
+def exact_gpu():
+    matmul, library = torch.backends.cuda.matmul, torch.backends.cuda.preferred_blas_library()
+    prepare_exact(torch.device("cuda"), torch.bfloat16)
+    yield
+    matmul.allow_bf16_reduced_precision_reduction = matmul.allow_fp16_reduced_precision_reduction = True
+    torch.backends.cuda.preferred_blas_library(library)
+
+
+@pytest.mark.parametrize("biased", [False, True])
+@pytest.mark.parametrize("dtype", TOLERANCE)
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_a_layer_matches_the_reference(device, dtype, biased):
+    x, weight, bias = random_layer(75, 300, biased, dtype, device)
+    layer = Linear(weight, bias)
+    for part in (x[:0], x[:1], x[:32:2], x):
+        assert_right(layer(part), part, weight, bias)
+
+
+@pytest.mark.parametrize(("outputs", "inputs", "rows", "biased"), [(75, 300, 1, True), (64, 1024, 16, False)])
+def test_the_triton_kernel_matches_the_reference(outputs, inputs, rows, biased):
+    layer = random_layer(outputs, inputs, biased, torch.float16, device_of("interpreter"), rows)
+    assert_right(linear_triton.linear(*layer), *layer)
+
+
+@pytest.mark.parametrize(("outputs", "inputs"), [(960, 576), (576, 1536), (75, 100)])
+def test_exact_rows_on_the_cpu_ignore_batch_and_threads(outputs, inputs):
+    x, weight, bias = random_layer(outputs, inputs, True, torch.float32, rows=520)
+    results = []
+    for count in (1, 2):
+        with threads(count):
+            layer = Linear(weight, bias, exact=True)
+            results.append(layer(x))
+            for rows in (1, 2, 5, 7, 16, 33, 257):
+                assert torch.equal(layer(x[-rows:]), results[0][-rows:])
+    assert torch.equal(*results)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize(
+    "shape",
+    [
+        (6144, 4096, False),
+        (4096, 14336, False),
+        (28672, 4096, False),
+        (4608, 3584, True),
+        (576, 1536, False),
+        (96, 64, True),
+    ],
+    ids=str,
+)
+def test_exact_rows_on_the_gpu_ignore_their_batch(exact_gpu, shape, dtype):
+    x, weight, bias = random_layer(*shape, dtype, "cuda", rows=8448)
+    layer = Linear(weight, bias, exact=True)
+    together = layer(x)
+    assert_right(together[:64], x[:64], weight, bias)
+    counts = [*range(1, 300), *range(300, 8448, 211)]
+    assert [rows for rows in counts if not torch.equal(layer(x[-rows:]), together[-rows:])] == []
+
+
+def test_a_blas_whose_rows_depend_on_the_batch_is_refused(monkeypatch):
+    monkeypatch.setattr(torch.ops.mkldnn, "_linear_pointwise", lambda x, *rest: x + len(x))
+    with pytest.raises(ValueError, match="8 x 8 layer rounds differently"):
+        Linear(torch.eye(8), exact=True)
+
+
+@pytest.mark.parametrize(
+    ("device", "dtype"), [("cpu", torch.bfloat16), ("cpu", torch.float16), ("cuda", torch.float32)]
+)
+def test_a_dtype_that_cannot_be_exact_is_refused_by_name(device, dtype):
+    with pytest.raises(ValueError, match=str(dtype)):
+        prepare_exact(torch.device(device), dtype)
+
+
+def test_wrong_shapes_are_refused():
+    with pytest.raises(ValueError, match="bias"):
+        Linear(torch.eye(8), torch.zeros(7))
+    with pytest.raises(ValueError, match="x must"):
+        Linear(torch.eye(8))(torch.zeros(2, 7))
+
+
+def launch_variants():
+    for outputs in (4096, 28672):
+        weight = torch.empty(outputs, 4096, dtype=torch.bfloat16)
+        for rows in (1, 3, 16):
+            linear_triton.linear(weight[:rows], weight, None)
+
+
+def test_the_kernel_compiles_for_sm90_once_for_all_row_counts():
+    assert [kernel.stack_bytes for kernel in compile_for_sm90(launch_variants)] == [0, 0]
