@@ -29,6 +29,8 @@ def tiny_model(family: str, folder: Path, **config_overrides):
     generator = torch.Generator().manual_seed(FAMILIES.index(family))
     for name, parameter in model.named_parameters():
         parameter.requires_grad_(False).copy_(_scaled(name, torch.randn(parameter.shape, generator=generator)))
+    if config.tie_word_embeddings:
+        model.model.norm.weight[::2] *= -1  # or each token would mostly predict itself
     model.save_pretrained(folder)
     return model
 
@@ -39,6 +41,6 @@ def _scaled(name: str, noise: torch.Tensor) -> torch.Tensor:
         return 1 + 0.2 * noise
     if name.endswith("bias"):
         return 0.3 * noise
-    # Logits spread over several units. Layers outweigh the embedding, or a tied model would repeat its input.
+    # Logits spread over several units.
     gain = 3.0 if "embed_tokens" in name or "lm_head" in name else 1.2
     return gain * noise / noise.shape[1] ** 0.5
