@@ -98,7 +98,8 @@ def gumbel_noise(seed: int, position: int, tokens: NDArray[np.uint32]) -> Floats
     bits = _mix_token(_mix_token(tokens ^ np.uint32(key % 2**32)) ^ np.uint32(key >> 32))
     # Winners come from the small end, where a float32 keeps all the bits.
     uniform = np.minimum((bits.astype(np.float32) + 0.5) * 2.0**-32, np.float32(1 - 2.0**-24))
-    noise: Floats = -np.log(-np.log1p(-uniform))
+    # numpy's log1p is scalar without AVX-512, and several times slower than torch's.
+    noise: Floats = -np.log(-torch.from_numpy(-uniform).log1p_().numpy())
     return noise
 
 
@@ -109,9 +110,12 @@ def _mix_key(key: int) -> int:
 
 
 def _mix_token(bits: NDArray[np.uint32]) -> NDArray[np.uint32]:
-    bits = (bits ^ bits >> 16) * np.uint32(TOKEN_MULTIPLIERS[0])
-    bits = (bits ^ bits >> 13) * np.uint32(TOKEN_MULTIPLIERS[1])
-    return bits ^ bits >> 16
+    """In place."""
+    for shift, multiplier in zip((16, 13), TOKEN_MULTIPLIERS, strict=True):
+        bits ^= bits >> shift
+        bits *= np.uint32(multiplier)
+    bits ^= bits >> 16
+    return bits
 
 
 def _bounded(scores: Floats) -> Floats:
@@ -139,15 +143,16 @@ def _pick(scores: Floats, row: np.void) -> int:
         tokens = tokens[scores >= np.partition(scores, -row["top_k"])[-row["top_k"]]]
         scores = scores[tokens]
     log_weights = (scores - scores.max()) * row["inverse_temperature"]
-    race = log_weights + gumbel_noise(int(row["seed"]), int(row["position"]), tokens)
+    weights = np.exp(log_weights) if row["top_p"] < 1 else None
+    nucleus = np.inf if weights is None else row["top_p"] * weights.sum()
     if row["log_min_p"] > -np.inf:
-        race = np.where(log_weights >= row["log_min_p"], race, -np.inf)
+        kept = np.flatnonzero(log_weights >= row["log_min_p"])
+        tokens, scores, log_weights = tokens[kept], scores[kept], log_weights[kept]
+        weights = None if weights is None else weights[kept]
+    race = log_weights + gumbel_noise(int(row["seed"]), int(row["position"]), tokens)
     winner = race.argmax()
-    if row["top_p"] < 1:
-        weights = np.exp(log_weights)
-        nucleus = row["top_p"] * weights.sum()
-        while (weights * (higher := scores > scores[winner])).sum() >= nucleus:
-            winner = np.where(higher, race, -np.inf).argmax()
+    while weights is not None and (weights * (higher := scores > scores[winner])).sum() >= nucleus:
+        winner = np.where(higher, race, -np.inf).argmax()
     return int(tokens[winner])
 
 

@@ -126,6 +126,15 @@ def test_neighbouring_seeds_and_positions_draw_independently(seed_step, position
     assert_frequencies_fit(np.bincount(8 * winners[::2] + winners[1::2], minlength=64), np.full(64, 1 / 64))
 
 
+def test_a_tokens_noise_ignores_the_other_tokens_and_the_thread_count():
+    tokens = np.arange(49151, dtype=np.uint32)
+    with threads(2):
+        noise = gumbel_noise(5, 6, tokens)
+    with threads(1):
+        assert np.array_equal(gumbel_noise(5, 6, tokens), noise)
+        assert [gumbel_noise(5, 6, tokens[n : n + 1])[0] for n in range(300)] == list(noise[:300])
+
+
 def test_noise_is_gumbel_across_a_large_vocabulary():
     uniform = np.exp(-np.exp(-gumbel_noise(0, 1, np.arange(2**18, dtype=np.uint32)).astype(float)))
     bins = (uniform * 16).astype(int)

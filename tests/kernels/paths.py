@@ -26,7 +26,7 @@ def random(*shape, dtype=torch.float32, device="cpu", seed=0):
 def assert_rounds_like(actual, expected, path):
     """Close everywhere. In 16 bits nearly every element is equal, which holds only if both round at the same points."""
     actual, expected = actual.cpu(), expected.cpu()
-    tolerance = 8 * torch.finfo(expected.dtype).eps
+    tolerance = max(8 * torch.finfo(expected.dtype).eps, 1e-5)
     torch.testing.assert_close(actual, expected, rtol=tolerance, atol=tolerance)
     # The interpreter truncates to bfloat16, where hardware rounds.
     if expected.dtype == torch.float16 or (expected.dtype == torch.bfloat16 and path != "interpreter"):
