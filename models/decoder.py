@@ -87,7 +87,7 @@ class Decoder:
         self.embedding = weights.load(EMBEDDING)
         self.blocks = [Block(config, weights, layer, rotations, exact) for layer in range(config.layers)]
         self.norm = weights.load("model.norm.weight")
-        self.head = Linear(weights.load(HEAD) if HEAD in weights else self.embedding, None, exact)
+        self.head = _linear(weights.load(HEAD) if HEAD in weights else self.embedding, None, exact)
         # A step reads only its own tokens' rows of the embedding, unless that is the head too.
         self.weight_bytes = weights.size_bytes - (self.embedding.nbytes if HEAD in weights else 0)
 
@@ -155,4 +155,11 @@ def fused_linear(weights: Weights, prefix: str, names: tuple[str, ...], exact: b
     """One layer whose output is the named projections' outputs, side by side."""
     biases = [f"{prefix}.{name}.bias" for name in names]
     weight = weights.load(*(f"{prefix}.{name}.weight" for name in names))
-    return Linear(weight, weights.load(*biases) if biases[0] in weights else None, exact)
+    return _linear(weight, weights.load(*biases) if biases[0] in weights else None, exact)
+
+
+def _linear(weight: Tensor, bias: Tensor | None, exact: bool) -> Linear:
+    try:
+        return Linear(weight, bias, exact)
+    except ValueError as error:  # an exact layer tests itself on this device
+        raise ModelError(f"cannot keep --deterministic: {error}") from error

@@ -10,6 +10,7 @@ import torch
 from baton.cluster.errors import StartError
 from baton.engine.device import host_memory_bytes, pick_device, usable_cores
 from baton.engine.memory import Memory, PoolSizer
+from baton.kernels.linear import Linear
 from tests.models.drive import assert_matches, generate, load, random_prompts
 from tests.models.tiny import tiny_model
 
@@ -173,3 +174,8 @@ def test_a_containers_limits_count(files, tmp_path):
         (tmp_path / name).write_text(text + "\n")
     assert host_memory_bytes(tmp_path / "self", tmp_path) == 1000
     assert usable_cores(tmp_path / "self", tmp_path) == 1
+
+
+def test_deterministic_is_refused_where_a_matmul_depends_on_its_batch(folder, monkeypatch):
+    monkeypatch.setattr(Linear, "__call__", lambda layer, x: x * len(x))
+    assert "cannot keep --deterministic" in refusal(folder, deterministic=True)
