@@ -65,8 +65,8 @@ def layers_for(layer_bytes: int) -> int:
     return max(2, min(MOST_LAYERS, WORKING_SET_BYTES // layer_bytes))
 
 
-def time_attention(shape: Shape, contexts: list[int], tokens: int, exact: bool) -> float:
-    """Seconds for one layer's attention of the last `tokens` of each context, in pages scattered over the pool."""
+def new_step(shape: Shape, contexts: list[int], tokens: int, exact: bool) -> tuple[BatchBuilder, list[Span]]:
+    """The last `tokens` of each context, in pages scattered over the pool."""
     counts = [-(-context // PAGE_SIZE) for context in contexts]
     tables = torch.randperm(sum(counts)).split(counts)
     spans = [Span(end - tokens, end, array("i", table.tolist())) for end, table in zip(contexts, tables, strict=True)]
@@ -81,8 +81,14 @@ def time_attention(shape: Shape, contexts: list[int], tokens: int, exact: bool) 
         graph_rows=len(spans),
         exact=exact,
     )
+    return builder, spans
+
+
+def time_attention(shape: Shape, contexts: list[int], tokens: int, exact: bool) -> float:
+    builder, spans = new_step(shape, contexts, tokens, exact)
+    pages = sum(len(span.pages) for span in spans)
     batch = builder.build(spans, pad_to=len(spans) if tokens == 1 else 0)
-    cache = torch.empty(sum(counts), 2, shape.kv_heads, PAGE_SIZE, shape.head_dim, dtype=shape.dtype, device="meta")
+    cache = torch.empty(pages, 2, shape.kv_heads, PAGE_SIZE, shape.head_dim, dtype=shape.dtype, device="meta")
     pool = torch.randn(layers_for(cache.nbytes), *cache.shape, dtype=shape.dtype, device=shape.device)
     q = torch.randn(len(spans) * tokens, shape.heads, shape.head_dim, dtype=shape.dtype, device=shape.device)
     return seconds(lambda: [attention(q, layer, batch) for layer in pool], shape.device) / len(pool)
@@ -107,7 +113,7 @@ def report(name: str, times_s: dict[str, float], floor_s: float) -> None:
 def report_attention(shape: Shape, bandwidth: float, rate: float) -> None:
     large = shape.device.type == "cuda"
     rng = random.Random(0)
-    cases = {}
+    cases: dict[str, tuple[list[int], int]] = {}
     for rows in (1, 8, 32, 128) if large else (1, 16):
         cases |= {f"decode {rows} x {context}": ([context] * rows, 1) for context in (128, 1024, 4096)}
         if rows > 8:
@@ -119,6 +125,12 @@ def report_attention(shape: Shape, bandwidth: float, rate: float) -> None:
         operations = sum(4 * shape.heads * shape.head_dim * tokens * (end - (tokens - 1) / 2) for end in contexts)
         times_s = {mode: time_attention(shape, contexts, tokens, mode == "exact") for mode in ("default", "exact")}
         report(name, times_s, max(read_bytes / bandwidth, operations / rate))
+
+
+def report_metadata(shape: Shape) -> None:
+    builder, spans = new_step(shape, [4096] * 128, 1, exact=False)
+    host_s = seconds(lambda: [builder.build(spans, pad_to=128) for _ in range(100)], torch.device("cpu")) / 100
+    print(f"Building the batch for 128 x 4096 takes the host {host_s * 1e6:.0f} us.")
 
 
 def report_linear(shape: Shape, bandwidth: float, rate: float) -> None:
@@ -153,6 +165,7 @@ def main() -> None:
     bandwidth, rate = copy_bandwidth(shape.device), matmul_rate(shape.device, shape.dtype)
     print(f"{name}: copy {bandwidth / 1e9:.0f} GB/s, matrix product {rate / 1e12:.2f} TFLOP/s")
     print("Each time is for one layer, beside the share that it reaches of the tighter limit.")
+    report_metadata(shape)
     report_attention(shape, bandwidth, rate)
     report_linear(shape, bandwidth, rate)
 

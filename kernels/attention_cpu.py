@@ -1,34 +1,36 @@
 """Paged attention on the CPU.
 
 A step is cut into *groups*: decode rows of similar length, or a run of one chunk's tokens. A layer costs each group
-one gather of its keys and values and one attention call. Indexes and masks are made once a step, for each window.
+one gather and a few batched calls. Indexes and masks are made once a step, for each window.
 """
 
 from collections.abc import Iterator
+from itertools import product
 from typing import NamedTuple
 
 import numpy as np
 import torch
-from torch.nn.functional import pad, scaled_dot_product_attention
+from torch.nn.functional import embedding_bag, pad, scaled_dot_product_attention
 
 from baton.kernels.attention_work import Geometry, Ints, Spans
 
 CHUNK_GROUP_TOKENS = 256
 # Rows join a group while its gathered keys and values stay in the cache, and while padding one to the longest
 # costs less than a call of its own.
-GROUP_VALUES = 1 << 20
+GROUP_VALUES = 1 << 19
 PADDING_VALUES = 1 << 16
 
 # The exact path multiplies matrices of one shape only, so the BLAS has no choice that a batch could sway.
 TILE_QUERIES = 8
 TILE_KEYS = 128
-EXACT_GROUP_SCORES = 1 << 21
+EXACT_PART_SCORES = 1 << 21
 
 
 class Group(NamedTuple):
     rows: torch.Tensor  # [sequences * tokens]
-    gather: torch.Tensor  # [2, sequences, kv_heads, keys] flattened; vectors of the cache
+    gather: torch.Tensor  # [2, sequences, kv_heads, keys]; where keys and values lie among the cache's vectors
     mask: torch.Tensor  # [sequences, 1, tokens, keys]; 0 or -inf
+    bags: torch.Tensor | None = None  # [sequences * heads, keys]; each head's values, for summing them in place
 
 
 class CpuWork:
@@ -55,7 +57,7 @@ class CpuWork:
         pages = self._spans.tables[self._spans.table_starts[chosen, None] + keys // page_size].astype(np.int64)
         vectors = pages * (2 * kv_heads * page_size) + keys % page_size
         planes = np.arange(2 * kv_heads).reshape(2, 1, kv_heads, 1) * page_size
-        return torch.from_numpy((vectors[None, :, None, :] + planes).ravel())
+        return torch.from_numpy(vectors[None, :, None, :] + planes)
 
     def _mask(self, distances: Ints, window: int) -> torch.Tensor:
         visible = (distances >= 0) & (distances < window)
@@ -74,9 +76,9 @@ class CpuWork:
             waiting = waiting[len(chosen) :]
             keys = firsts[chosen, None] + np.arange(longest)
             mask = self._mask(spans.starts[chosen, None] - keys, window)[:, None, None, :]
-            yield Group(
-                torch.from_numpy(spans.first_rows[chosen]), self._gather(chosen, keys, spans.ends[chosen]), mask
-            )
+            gather = self._gather(chosen, keys, spans.ends[chosen])
+            bags = None if self._geometry.exact else gather[1].flatten(0, 1).repeat_interleave(self._geometry.group, 0)
+            yield Group(torch.from_numpy(spans.first_rows[chosen]), gather, mask, bags)
 
     def _chunk_groups(self, window: int) -> Iterator[Group]:
         spans = self._spans
@@ -97,49 +99,49 @@ class CpuWork:
 def attend(
     q: torch.Tensor, cache: torch.Tensor, geometry: Geometry, work: CpuWork, scale: float, window: int
 ) -> torch.Tensor:
-    kv_heads, head_dim = geometry.kv_heads, geometry.head_dim
-    vectors = cache.view(-1, head_dim)
-    out = torch.zeros(q.shape, dtype=q.dtype)
-    for rows, gather, mask in work.groups(window):
-        sequences, _, tokens, keys = mask.shape
-        k, v = vectors.index_select(0, gather).float().view(2, sequences, kv_heads, keys, head_dim)
-        queries = q.index_select(0, rows).float()
-        if geometry.exact:
-            result = _attend_exactly(queries * scale, k, v, mask)
-        elif tokens == 1:
-            # The heads of a group stand in for tokens, so that they share one pass over the keys.
-            queries = queries.view(sequences, kv_heads, -1, head_dim)
-            result = scaled_dot_product_attention(queries, k, v, mask, scale=scale)
+    vectors = cache.view(-1, geometry.head_dim)
+    out = q.new_zeros(q.shape)
+    for rows, gather, mask, bags in work.groups(window):
+        queries = q.index_select(0, rows).float().mul_(scale)
+        if bags is not None:
+            result = _attend_rows(queries, _select(vectors, gather[0]), vectors, mask, bags)
         else:
-            queries = queries.transpose(0, 1)[None]
-            result = scaled_dot_product_attention(queries, k, v, mask, scale=scale, enable_gqa=True).transpose(1, 2)
-        out.index_copy_(0, rows, result.reshape(-1, geometry.heads, head_dim).to(q.dtype))
+            k, v = _select(vectors, gather)
+            result = (_attend_exactly if geometry.exact else _attend_chunk)(queries, k, v, mask)
+        out.index_copy_(0, rows, result.reshape(queries.shape).to(q.dtype))
     return out
+
+
+def _select(vectors: torch.Tensor, indexes: torch.Tensor) -> torch.Tensor:
+    return torch.embedding(vectors, indexes).float()
+
+
+def _attend_rows(
+    q: torch.Tensor, k: torch.Tensor, vectors: torch.Tensor, mask: torch.Tensor, bags: torch.Tensor
+) -> torch.Tensor:
+    """Decode is bound by memory, and an embedding bag is a weighted sum that reads the values where they lie."""
+    scores = q.view(*k.shape[:2], -1, k.shape[3]) @ k.mT
+    weights = scores.add_(mask).softmax(3).view(bags.shape).to(vectors.dtype)
+    return embedding_bag(bags, vectors, mode="sum", per_sample_weights=weights)
+
+
+def _attend_chunk(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
+    return scaled_dot_product_attention(q.transpose(0, 1)[None], k, v, mask, scale=1, enable_gqa=True).transpose(1, 2)
 
 
 def _attend_exactly(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
     sequences, kv_heads, keys, head_dim = k.shape
-    group = q.shape[1] // kv_heads
-    q = q.view(sequences, -1, kv_heads, group, head_dim)
-    step = max(TILE_QUERIES, EXACT_GROUP_SCORES // (group * keys))
-    if mask.shape[2] == 1:
+    tokens, group = mask.shape[2], q.shape[1] // kv_heads
+    q = q.view(sequences, tokens, kv_heads, group, head_dim)
+    if tokens == 1:
         return _attend_tiles(q, k, v, mask)
-    heads = [
-        torch.cat(
-            [
-                _attend_tiles(
-                    q[:, start : start + step, head : head + 1],
-                    k[:, head : head + 1],
-                    v[:, head : head + 1],
-                    mask[:, :, start : start + step],
-                )
-                for start in range(0, q.shape[1], step)
-            ],
-            dim=1,
-        )
-        for head in range(kv_heads)
-    ]
-    return torch.cat(heads, dim=2)
+    # A chunk's scores grow with tokens times keys, so it goes in parts.
+    out = torch.empty_like(q)
+    step = max(TILE_QUERIES, EXACT_PART_SCORES // (group * keys))
+    for head, start in product(range(kv_heads), range(0, tokens, step)):
+        part, one = slice(start, start + step), slice(head, head + 1)
+        out[:, part, one] = _attend_tiles(q[:, part, one], k[:, one], v[:, one], mask[:, :, part])
+    return out
 
 
 def _attend_tiles(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
@@ -170,6 +172,6 @@ def _tile_products(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
         return torch.bmm(left, right).unflatten(0, (pairs, tiles))
     blocks = rows // TILE_QUERIES
     out = torch.empty(pairs * tiles, blocks, TILE_QUERIES, right.shape[2])
-    for a, b, product in zip(left, right, out, strict=True):
-        torch.bmm(a.view(blocks, TILE_QUERIES, inner), b.expand(blocks, -1, -1), out=product)
+    for a, b, result in zip(left, right, out, strict=True):
+        torch.bmm(a.view(blocks, TILE_QUERIES, inner), b.expand(blocks, -1, -1), out=result)
     return out.view(pairs, tiles, rows, -1)

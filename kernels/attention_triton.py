@@ -13,9 +13,11 @@ import math
 import torch
 import triton
 import triton.language as tl
+from triton.language.extra.cuda import gdc_wait
 
 from baton.kernels import attention_work
 from baton.kernels.attention_work import Geometry, GpuWork, Tile
+from baton.kernels.linear_triton import launches_early
 
 HEADER_WORDS = tl.constexpr(attention_work.HEADER_WORDS)
 SPLIT_WORDS = tl.constexpr(attention_work.SPLIT_WORDS)
@@ -24,18 +26,20 @@ FIRST_SEGMENT_TOKENS = tl.constexpr(attention_work.FIRST_SEGMENT_TOKENS)
 SEGMENT_GROWTH = tl.constexpr(attention_work.SEGMENT_GROWTH)
 # The peak of a softmax over no keys. Finite, because -inf minus -inf is NaN.
 NO_PEAK = tl.constexpr(-1e30)
-FOLD_UNROLL = tl.constexpr(4)
+FOLD_UNROLL = tl.constexpr(8)
 
 
 @triton.jit
-def _empty(QUERIES: tl.constexpr, DIMS: tl.constexpr):
-    """A softmax in progress: the peak score, the total weight, and the weighted sum of values."""
+def _empty(QUERIES: tl.constexpr, DIMS: tl.constexpr) -> tuple[tl.tensor, ...]:
+    """A softmax in progress: each query's peak score, total weight and weighted sum of values."""
     peak = tl.full([QUERIES], NO_PEAK, tl.float32)
     return peak, tl.zeros([QUERIES], tl.float32), tl.zeros([QUERIES, DIMS], tl.float32)
 
 
 @triton.jit
-def _fold(peak, total, acc, next_peak, next_total, next_acc):
+def _fold(
+    peak: tl.tensor, total: tl.tensor, acc: tl.tensor, next_peak: tl.tensor, next_total: tl.tensor, next_acc: tl.tensor,
+) -> tuple[tl.tensor, ...]:  # fmt: skip
     new_peak = tl.maximum(peak, next_peak)
     old, new = tl.exp2(peak - new_peak), tl.exp2(next_peak - new_peak)
     return new_peak, tl.fma(next_total, new, total * old), tl.fma(next_acc, new[:, None], acc * old[:, None])
@@ -43,10 +47,11 @@ def _fold(peak, total, acc, next_peak, next_total, next_acc):
 
 @triton.jit
 def _attend_keys(
-    q, positions, cache, table, start, end, clear_start, clear_end, window, scale,
-    KV_HEADS: tl.constexpr, HEAD_DIM: tl.constexpr, PAGE: tl.constexpr, KEYS: tl.constexpr,
-    EXACT: tl.constexpr, PREFILL: tl.constexpr,
-):  # fmt: skip
+    q: tl.tensor, positions: tl.tensor, cache: tl.tensor, table: tl.tensor, start: tl.tensor, end: tl.tensor,
+    clear_start: tl.tensor, clear_end: tl.tensor, window: tl.tensor, scale: tl.tensor,
+    KV_HEADS: tl.constexpr, HEAD_DIM: tl.constexpr, PAGE: tl.constexpr, KEYS: tl.constexpr, EXACT: tl.constexpr,
+    PREFILL: tl.constexpr,
+) -> tuple[tl.tensor, ...]:  # fmt: skip
     """Attends to keys `start` up to `end`. In prefill, tiles from `clear_start` up to `clear_end` need no mask."""
     QUERIES: tl.constexpr = q.shape[0]
     DIMS: tl.constexpr = q.shape[1]
@@ -97,17 +102,18 @@ def _attend_keys(
 
 
 @triton.jit
-def _next_segment(end, tokens):
+def _next_segment(end: tl.tensor, tokens: tl.tensor) -> tuple[tl.tensor, ...]:
     tokens = tl.where(end >= SEGMENT_GROWTH * tokens, 2 * tokens, tokens)
     return end + tokens, tokens
 
 
 @triton.jit(do_not_specialize=["first_block_word", "window"])
 def _prefill_kernel(
-    q_ptr, cache, out, words, first_block_word, q_stride, window, scale,
-    KV_HEADS: tl.constexpr, GROUP: tl.constexpr, HEAD_DIM: tl.constexpr, PAGE: tl.constexpr,
-    QUERIES: tl.constexpr, KEYS: tl.constexpr, DIMS: tl.constexpr, EXACT: tl.constexpr,
-):  # fmt: skip
+    q_ptr: tl.tensor, cache: tl.tensor, out: tl.tensor, words: tl.tensor, first_block_word: tl.tensor,
+    q_stride: tl.tensor, window: tl.tensor, scale: tl.tensor,
+    KV_HEADS: tl.constexpr, GROUP: tl.constexpr, HEAD_DIM: tl.constexpr, PAGE: tl.constexpr, QUERIES: tl.constexpr,
+    KEYS: tl.constexpr, DIMS: tl.constexpr, EXACT: tl.constexpr,
+) -> None:  # fmt: skip
     kv_head = tl.program_id(0) % KV_HEADS
     block = words + first_block_word + tl.program_id(0) // KV_HEADS * BLOCK_WORDS
     row, position, table, tokens = tl.load(block), tl.load(block + 1), tl.load(block + 2), tl.load(block + 3)
@@ -125,7 +131,10 @@ def _prefill_kernel(
 
 
 @triton.jit
-def _fold_partials(sums, stats, first, count, GROUP: tl.constexpr, QUERIES: tl.constexpr, DIMS: tl.constexpr, STRIDE):
+def _fold_partials(
+    sums: tl.tensor, stats: tl.tensor, first: tl.tensor, count: tl.tensor,
+    GROUP: tl.constexpr, QUERIES: tl.constexpr, DIMS: tl.constexpr, STRIDE: tl.constexpr,
+) -> tuple[tl.tensor, ...]:  # fmt: skip
     heads, dims = tl.arange(0, QUERIES), tl.arange(0, DIMS)
     peak, total, acc = _empty(QUERIES, DIMS)
     for base in range(0, count, FOLD_UNROLL):
@@ -141,18 +150,21 @@ def _fold_partials(sums, stats, first, count, GROUP: tl.constexpr, QUERIES: tl.c
 
 
 @triton.jit
-def _store_heads(out, total, acc, GROUP: tl.constexpr, HEAD_DIM: tl.constexpr):
+def _store_heads(out: tl.tensor, total: tl.tensor, acc: tl.tensor, GROUP: tl.constexpr, HEAD_DIM: tl.constexpr) -> None:
     heads, dims = tl.arange(0, acc.shape[0])[:, None], tl.arange(0, acc.shape[1])[None, :]
     tl.store(out + heads * HEAD_DIM + dims, acc * (1 / total)[:, None], (heads < GROUP) & (dims < HEAD_DIM))
 
 
 @triton.jit(do_not_specialize=["window"])
 def _decode_kernel(
-    q_ptr, cache, out, words, arrivals, sums, stats, q_stride, window, scale,
-    KV_HEADS: tl.constexpr, GROUP: tl.constexpr, HEAD_DIM: tl.constexpr, PAGE: tl.constexpr,
-    QUERIES: tl.constexpr, KEYS: tl.constexpr, DIMS: tl.constexpr, EXACT: tl.constexpr, FOLD_QUERIES: tl.constexpr,
-):  # fmt: skip
+    q_ptr: tl.tensor, cache: tl.tensor, out: tl.tensor, words: tl.tensor, arrivals: tl.tensor, sums: tl.tensor,
+    stats: tl.tensor, q_stride: tl.tensor, window: tl.tensor, scale: tl.tensor,
+    KV_HEADS: tl.constexpr, GROUP: tl.constexpr, HEAD_DIM: tl.constexpr, PAGE: tl.constexpr, QUERIES: tl.constexpr,
+    KEYS: tl.constexpr, DIMS: tl.constexpr, EXACT: tl.constexpr, FOLD_QUERIES: tl.constexpr, EARLY: tl.constexpr,
+) -> None:  # fmt: skip
     """Programs stride over the splits, so any grid serves any batch. A row's last split to finish folds them all."""
+    if EARLY:
+        gdc_wait()
     heads, dims = tl.arange(0, QUERIES), tl.arange(0, DIMS)
     for item in range(tl.program_id(0), tl.load(words) * KV_HEADS, tl.num_programs(0)):
         kv_head = item % KV_HEADS
@@ -218,8 +230,10 @@ def attend(
     if plan.split_programs:
         sums = torch.empty(plan.partials, geometry.heads, dims, dtype=torch.float32, device=q.device)
         stats = torch.empty(plan.partials, geometry.heads, 2, dtype=torch.float32, device=q.device)
+        early = launches_early(q)
         _decode_kernel[(plan.split_programs,)](
             q, cache, out, work.words, work.arrivals, sums, stats, *scalars,
-            FOLD_QUERIES=triton.next_power_of_2(geometry.group), **options(plan.split_tile),
+            EARLY=early, launch_pdl=early, FOLD_QUERIES=triton.next_power_of_2(geometry.group),
+            **options(plan.split_tile),
         )  # fmt: skip
     return out

@@ -16,18 +16,24 @@ import torch
 Ints = npt.NDArray[np.signedinteger[Any]]
 
 HEADER_WORDS = 4
-SPLIT_WORDS = 8  # row, position, table, index among the row's splits, their number, counter, segment start, end
-BLOCK_WORDS = 4  # first row, first position, table, tokens
+# Row, position, table, index among the row's splits, their number, the row's arrival counter, segment start and end.
+SPLIT_WORDS = 8
+# First row, first position, table, tokens.
+BLOCK_WORDS = 4
 
 # Exact attention cuts keys into segments at fixed positions. A segment's size doubles once its start reaches
 # SEGMENT_GROWTH sizes, which keeps a context of 128k to 28 partial results.
 FIRST_SEGMENT_TOKENS = 512
 SEGMENT_GROWTH = 8
 
+# Folding a row's splits takes a few microseconds, so rows are cut only to fill the GPU or to even out the work.
 LEAST_SPLIT_TOKENS = 128
+LONG_SPLIT_TOKENS = 1024
 MOST_SPLITS = 32
-SPLITS_PER_PROCESSOR = 2
-PROGRAMS_PER_PROCESSOR = 8
+MOST_WAVES = 4  # a wave is one program on each processor
+PROGRAMS_PER_PROCESSOR = 32
+
+HOPPER_SHARED_BYTES = 227 * 1024
 
 
 @dataclass(frozen=True)
@@ -92,14 +98,19 @@ def ranks(counts: Ints) -> tuple[Ints, Ints]:
     return owner, np.arange(len(owner)) - (counts.cumsum() - counts)[owner]
 
 
-def choose_tiles(geometry: Geometry) -> tuple[Tile, Tile]:
+def choose_tiles(geometry: Geometry, shared_bytes: int) -> tuple[Tile, Tile]:
     """The tiles of a split and of a block. Exact attention needs both to take the same number of keys."""
     queries = max(16, 1 << (geometry.group - 1).bit_length())
     if geometry.dtype == torch.float32:
         return Tile(queries, 32, 4, 2), Tile(max(queries, 32), 32, 8, 2)
+    if shared_bytes < HOPPER_SHARED_BYTES:
+        keys = 32 if geometry.head_dim > 128 else 64
+        return Tile(queries, keys, 4, 2), Tile(max(queries, 64), keys, 4, 2)
     if geometry.head_dim > 128:
         return Tile(queries, 32, 4, 3), Tile(max(queries, 64), 32, 8, 3)
-    return Tile(queries, 64, 4, 3), Tile(128, 64 if geometry.exact else 128, 8, 3)
+    if geometry.exact:  # its second accumulator leaves registers for fewer keys
+        return Tile(queries, 64, 4, 3), Tile(128, 64, 8, 5)
+    return Tile(queries, 128, 4, 2), Tile(128, 128, 8, 3)
 
 
 def segment_bounds(context_length: int) -> Ints:
@@ -112,11 +123,11 @@ def segment_bounds(context_length: int) -> Ints:
 
 
 class WorkPlanner:
-    def __init__(self, geometry: Geometry, context_length: int, processors: int) -> None:
+    def __init__(self, geometry: Geometry, context_length: int, processors: int, shared_bytes: int) -> None:
         self._geometry = geometry
-        self._split_tile, self._block_tile = choose_tiles(geometry)
+        self._split_tile, self._block_tile = choose_tiles(geometry, shared_bytes)
         self._bounds = segment_bounds(context_length)
-        self._splits_wanted = max(1, processors * SPLITS_PER_PROCESSOR // geometry.kv_heads)
+        self._wave_splits = max(1, processors // geometry.kv_heads)
         self._most_programs = processors * PROGRAMS_PER_PROCESSOR
 
     def most_words(self, rows: int) -> int:
@@ -126,7 +137,7 @@ class WorkPlanner:
     def _most_splits(self, rows: int) -> int:
         if self._geometry.exact:
             return rows * (len(self._bounds) - 1)
-        return min(rows * MOST_SPLITS, rows + self._splits_wanted)
+        return min(rows * MOST_SPLITS, rows + MOST_WAVES * self._wave_splits)
 
     def plan(self, spans: Spans, pad_to: int) -> GpuPlan:
         single = spans.ends - spans.starts == 1
@@ -146,14 +157,21 @@ class WorkPlanner:
             arrivals, words, self._split_tile, programs, room, self._block_tile, first_block_word, len(blocks)
         )
 
+    def _count_splits(self, ends: Ints) -> Ints:
+        """`ends` is in descending order."""
+        if self._geometry.exact:
+            return self._bounds.searchsorted(ends)
+        total = int(ends.sum())
+        if len(ends) > 1.5 * self._wave_splits and ends[0] < 1.25 * total / len(ends):
+            return np.ones_like(ends)  # enough rows, and of nearly one length
+        one_wave = -(-total // self._wave_splits)
+        tokens = max(LEAST_SPLIT_TOKENS, min(one_wave, LONG_SPLIT_TOKENS), -(-one_wave // MOST_WAVES))
+        return np.minimum((ends + (tokens - 1)) // tokens, MOST_SPLITS)
+
     def _splits(self, spans: Spans, chosen: Ints) -> Ints:
         chosen = chosen[np.argsort(-spans.ends[chosen])]  # longest first, so that short work fills the tail
         ends = spans.ends[chosen]
-        if self._geometry.exact:
-            counts = self._bounds.searchsorted(ends)
-        else:
-            tokens = max(LEAST_SPLIT_TOKENS, -(-int(ends.sum()) // self._splits_wanted))
-            counts = np.minimum((ends + (tokens - 1)) // tokens, MOST_SPLITS)
+        counts = self._count_splits(ends)
         owner, index = ranks(counts)
         span = chosen[owner]
         splits = np.zeros((len(owner), SPLIT_WORDS), np.int32)

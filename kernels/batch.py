@@ -72,8 +72,9 @@ class BatchBuilder:
     def _new_planner(self) -> WorkPlanner | None:
         if self._device.type == "cpu":
             return None
-        processors = torch.cuda.get_device_properties(self._device).multi_processor_count
-        return WorkPlanner(self._geometry, self._context_length, processors)
+        gpu = torch.cuda.get_device_properties(self._device)
+        shared_bytes = gpu.shared_memory_per_block_optin  # type: ignore[attr-defined]
+        return WorkPlanner(self._geometry, self._context_length, gpu.multi_processor_count, shared_bytes)
 
     def build(self, spans: Sequence[Span], extra: Sequence[int] = (), pad_to: int = 0) -> Batch:
         """Starts the copy on the current stream and returns at once. `extra` (token ids, say) rides along in it.

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 
 from baton.kernels.attention import attention
-from baton.kernels.attention_work import WorkPlanner
+from baton.kernels.attention_work import HOPPER_SHARED_BYTES, WorkPlanner
 from baton.kernels.batch import BatchBuilder
 from tests.kernels.paths import device_of
 
@@ -21,7 +21,7 @@ class InterpretedBuilder(BatchBuilder):
     """Plans for the Triton kernels though its tensors are on the CPU."""
 
     def _new_planner(self):
-        return WorkPlanner(self._geometry, self._context_length, processors=4)
+        return WorkPlanner(self._geometry, self._context_length, processors=4, shared_bytes=HOPPER_SHARED_BYTES)
 
 
 class Sequences:

@@ -147,6 +147,19 @@ def test_a_graph_captured_with_no_rows_replays_any_decode_batch(exact):
         sequences.assert_right(result, step)
 
 
+@pytest.mark.parametrize("path", PATHS[1:])
+def test_the_tiles_for_smaller_gpus_match_the_reference(path, monkeypatch):
+    monkeypatch.setattr("baton.kernels.attention_work.HOPPER_SHARED_BYTES", 1 << 30)
+    sequences = Sequences(path, LENGTHS, 4, 1, 128, dtype=torch.float16)
+    sequences.assert_right(sequences.attend(MIXED), MIXED)
+
+
+@pytest.mark.parametrize("path", PATHS)
+def test_many_rows_of_one_length_match_the_reference(path):
+    sequences, step = Sequences(path, [140] * 8), [(index, 139 - index, 140 - index) for index in range(8)]
+    sequences.assert_right(sequences.attend(step, pad_to=8), step)
+
+
 def test_bad_arguments_are_refused_by_name():
     sequences, step = Sequences("cpu", [4]), [(0, 0, 4)]
     q, cache, batch = sequences.queries(step), sequences.cache, sequences.builder.build(sequences.spans(step))

@@ -72,6 +72,7 @@ def test_exact_rows_on_the_cpu_ignore_batch_and_threads(outputs, inputs):
         (4608, 3584, True),
         (576, 1536, False),
         (96, 64, True),
+        (1536, 512, True),
     ],
     ids=str,
 )
