@@ -64,8 +64,8 @@ class Bootstrap:
         return link
 
     def _call(self, link: SocketLink, address: str) -> None:
-        greeting = {"node_id": self._node_id, "peer_id": link.peer_id, "fingerprint": self._fingerprint}
-        hello = Hello(**greeting, link_id=secrets.randbits(64))
+        link_id = secrets.randbits(64)
+        hello = Hello(node_id=self._node_id, peer_id=link.peer_id, fingerprint=self._fingerprint, link_id=link_id)
         with link.guarding(), closing(Connection.dial(split_address(address))) as connection:
             welcome = _greet(connection, hello)
             # Setting the lanes up can take a while, and this connection must not fall silent meanwhile.

@@ -4,6 +4,7 @@ import faulthandler
 import os
 import signal
 import sys
+import traceback
 
 import msgspec
 import zmq
@@ -46,7 +47,7 @@ def main() -> None:
         report(EngineReport(start_error=str(error)))
         signal.pause()
     except BaseException:
-        sys.excepthook(*sys.exc_info())  # type: ignore[arg-type]
+        traceback.print_exc()
         os._exit(1)  # an orderly exit would wait for threads that may be stuck on the device
 
 

@@ -6,6 +6,7 @@ import math
 import secrets
 import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 from baton.cluster.errors import RequestError
@@ -20,6 +21,8 @@ from baton.router.reply import Reply
 
 # A request this small is prepared in less time than a hop to a thread takes.
 INLINE_BYTES = 2048
+# Few, since tokenising takes a hundred times a text's size in memory.
+TOKENIZER_THREADS = 4
 LIMITS_POLL_S = 0.1
 # A resumed request was admitted once, so it gets room beyond the queue's limit, though not without end.
 RESUME_ALLOWANCE = 16384
@@ -35,6 +38,7 @@ class Admission:
         self._dispatcher = dispatcher
         self._max_queued = max_queued
         self._node_wait_s = node_wait_s
+        self._threads = ThreadPoolExecutor(TOKENIZER_THREADS, "tokenizer")
         self._limits: Limits | None = None
         # What is still to happen to each open request: its preparation and its deadline.
         self._pending: dict[OpenRequest, list[asyncio.Task[None] | asyncio.TimerHandle]] = {}
@@ -107,7 +111,7 @@ class Admission:
             if message.ByteSize() <= INLINE_BYTES:
                 prepared, reply = self._read(message, limits)
             else:
-                prepared, reply = await asyncio.to_thread(self._read, message, limits)
+                prepared, reply = await asyncio.wrap_future(self._threads.submit(self._read, message, limits))
             journal = Journal(prepared.job, request, arrived, arrived + timeout_s)
             request.prepare(prepared.accepted, reply, journal)
             self._dispatcher.submit(journal, time.monotonic())

@@ -14,7 +14,10 @@ from baton.proto.node_pb2 import Failure, NodeFrame, Output
 from baton.router.journal import Journal
 from baton.router.placement import Fleet, NodeLink, NodeView, Placement
 
-MAX_ATTEMPTS_WITHOUT_PROGRESS = 5
+# With no progress in between, a request may lose this many different nodes: it may be what kills them.
+MAX_NODES_LOST = 5
+# One bad link can fail many attempts and harm no node, so those get more room.
+MAX_FAILED_ATTEMPTS = 20
 
 log = logging.getLogger(__name__)
 
@@ -59,7 +62,7 @@ class Dispatcher:
         for other in self.fleet.nodes.values():
             other.bans.pop(node_id, None)
         for journal in self._journals_on(node):
-            self._fail_over(journal, f"{node_id} was lost", now)
+            self._fail_over(journal, node_id, f"{node_id} was lost", now)
 
     def tick(self, now: float) -> None:
         """Call a few times a second: bans expire, and so does the wait for a node."""
@@ -124,12 +127,13 @@ class Dispatcher:
         else:
             if placement.prefill and placement.prefill.id in self.fleet.nodes:
                 placement.runner.ban(placement.prefill.id, now)
-            self._fail_over(journal, failure.message, now)
+            self._fail_over(journal, placement.computer.id, failure.message, now)
 
-    def _fail_over(self, journal: Journal, reason: str, now: float) -> None:
-        journal.strikes += 1
-        if journal.strikes >= MAX_ATTEMPTS_WITHOUT_PROGRESS:
-            message = f"the request made no progress in {journal.strikes} attempts; the last ended because {reason}"
+    def _fail_over(self, journal: Journal, culprit: str, reason: str, now: float) -> None:
+        culprits = journal.culprits
+        culprits.append(culprit)
+        if len(set(culprits)) >= MAX_NODES_LOST or len(culprits) >= MAX_FAILED_ATTEMPTS:
+            message = f"the request made no progress in {len(culprits)} attempts; the last ended because {reason}"
             self._fail(journal, RequestError(message, code=pb.ERROR_CODE_INTERNAL))
         else:
             self.counts["failovers"] += 1

@@ -1,6 +1,5 @@
 """Checks a request and turns it into a job for the nodes. No request value gets past here unchecked."""
 
-import hashlib
 import secrets
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -108,7 +107,6 @@ class Intake:
             sampling=resolve_sampling(request, self._defaults, accepted.seed, limits.vocab_size),
             cache_namespace=request.cache_salt,
             priority=request.priority,
-            request_key=hashlib.sha256(f"{accepted.seed}:{accepted.rid}".encode()).hexdigest()[:32],
         )
         return Prepared(accepted, job)
 

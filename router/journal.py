@@ -36,8 +36,8 @@ class Journal:
         self.deadline = deadline
         self.attempt: Attempt | None = None
         self.last_placement: Placement | None = None
-        # Attempts in a row that failed and got no further than their first token.
-        self.strikes = 0
+        # For each attempt that failed since the request last made progress, the node that failed it.
+        self.culprits: list[str] = []
 
     def begin(self, attempt_id: int, placement: Placement, now: float) -> Job:
         self.attempt = Attempt(attempt_id, placement, len(self.job.tokens))
@@ -61,5 +61,5 @@ class Journal:
         tokens.append(output.token)
         # The first token is no progress: a request that kills each decode node would still get one every time.
         if output.position > attempt.start_length:
-            self.strikes = 0
+            self.culprits.clear()
         return True

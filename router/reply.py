@@ -35,7 +35,7 @@ class Reply:
     def add(self, output: Output, event: pb.GenerateEvent) -> bool:
         """Appends one token to `event`. True if the reply has ended, and `event.finish` then says why.
 
-        Protobuf copies `event.text` whenever it grows, so start a new event after a few hundred tokens.
+        Protobuf copies `event.text` whenever it grows, so start a new event after a few thousand tokens.
         """
         token, reason = output.token, output.finish
         self._completion_tokens += 1

@@ -55,7 +55,6 @@ def test_every_field_reaches_the_job():
         sampling=Sampling(logprobs=True, top_logprobs=20, **values),
         cache_namespace="tenant",
         priority=-100,
-        request_key=prepared.job.request_key,
     )
 
 
@@ -64,11 +63,6 @@ def test_an_unset_rid_and_seed_are_fresh_and_seed_zero_is_a_seed():
     assert first.accepted.rid != second.accepted.rid
     assert first.job.sampling.seed == first.accepted.seed != second.accepted.seed
     assert prepare(seed=0).accepted.seed == 0
-
-
-def test_the_request_key_follows_rid_and_seed():
-    keys = [prepare(rid=rid, seed=seed).job.request_key for rid, seed in [("a", 1), ("a", 1), ("a", 2), ("b", 1)]]
-    assert keys[0] == keys[1] and len(set(keys)) == 3
 
 
 def test_a_resumed_request_is_the_same_job_with_a_longer_list():

@@ -1,0 +1,142 @@
+import queue
+import socket
+from array import array
+
+import pytest
+import torch
+
+from baton.bootstrap.ipc import IpcTransport
+from baton.bootstrap.room import LinkDown
+from baton.bootstrap.service import Bootstrap
+from baton.bootstrap.shared_memory import NodeMemory
+from baton.bootstrap.tcp import TcpTransport
+from baton.proto.bootstrap_pb2 import Commit, Join, Pages, RoomFrame
+from baton.proto.cluster_pb2 import Fingerprint
+from baton.proto.node_pb2 import Failure, Peer
+from tests.bootstrap.relay import Relay, drop_a_byte, flip_a_bit
+
+ATTEMPT = 7
+both_transports = pytest.mark.parametrize("transport", ["tcp", "ipc"])
+
+
+class Side:
+    def __init__(self, name, allowed=("ipc", "tcp"), pages=8, dtype="bfloat16"):
+        memory = NodeMemory(shared="ipc" in allowed)
+        self.leases = memory.leases
+        self.pool = memory.allocate_pool((3, pages, 2, 2, 16, 32), torch.bfloat16, torch.device("cpu")).normal_()
+        self._events = queue.SimpleQueue()
+        transports = [IpcTransport(self.pool), TcpTransport(self.pool, self.leases)]
+        transports = [transport for transport in transports if transport.name in allowed]
+        self.bootstrap = Bootstrap(
+            name, Fingerprint(dtype=dtype), transports, memory.describe(self.pool), self._events.put
+        )
+        self.listener = socket.create_server(("127.0.0.1", 0))
+        self.bootstrap.serve(self.listener)
+        self.peer = Peer(id=name, bootstrap_address=f"127.0.0.1:{self.listener.getsockname()[1]}")
+
+    def next_event(self):
+        return self._events.get(timeout=30)
+
+    def join(self, peer):
+        self.bootstrap.landings.open(ATTEMPT, range(1, 4), array("i", [5, 0, 2]))
+        self.bootstrap.dial(peer).send(RoomFrame(attempt=ATTEMPT, join=Join(first_page=1)))
+
+
+def joined(transport):
+    sender, receiver = Side("sender", pages=12), Side("receiver", [transport])
+    receiver.join(sender.peer)
+    return sender, receiver, sender.next_event().link
+
+
+def pages_frame(lease, first_page=1, attempt=ATTEMPT):
+    return RoomFrame(attempt=attempt, pages=Pages(first_page=first_page, source_pages=[11, 3, 4], lease=lease))
+
+
+@both_transports
+def test_pages_land_where_the_receiver_reserved_and_nowhere_else(transport):
+    sender, receiver, link = joined(transport)
+    expected = receiver.pool.clone()
+    expected[:, [5, 0, 2]] = sender.pool[:, [11, 3, 4]]
+    link.send(pages_frame(sender.leases.grant()))
+    assert bool(receiver.next_event().frame.pages.payload_bytes) == (transport == "tcp")
+    assert torch.equal(receiver.pool, expected)
+
+
+@both_transports
+def test_pages_for_a_closed_or_unknown_room_are_dropped(transport):
+    sender, receiver, link = joined(transport)
+    before = receiver.pool.clone()
+    receiver.bootstrap.landings.close(ATTEMPT)
+    link.send(pages_frame(sender.leases.grant()))
+    link.send(pages_frame(sender.leases.grant(), attempt=99))
+    link.send(RoomFrame(attempt=ATTEMPT, commit=Commit()))
+    assert receiver.next_event().frame.HasField("commit")
+    assert torch.equal(receiver.pool, before)
+
+
+@both_transports
+def test_pages_whose_lease_has_ended_fail_the_room(transport):
+    sender, receiver, link = joined(transport)
+    sender.leases.revoke(lease := sender.leases.grant())
+    link.send(pages_frame(lease))
+    assert receiver.next_event().frame.close.cause == Failure.CAUSE_HANDOFF
+
+
+@both_transports
+def test_pages_that_were_not_asked_for_fail_the_room(transport):
+    sender, receiver, link = joined(transport)
+    before = receiver.pool.clone()
+    link.send(pages_frame(sender.leases.grant(), first_page=2))
+    assert "not asked for" in receiver.next_event().frame.close.message
+    assert torch.equal(receiver.pool, before)
+
+
+@pytest.mark.parametrize("damage", [flip_a_bit, drop_a_byte])
+def test_a_damaged_block_never_reaches_the_pool(damage):
+    sender, receiver = Side("sender", pages=12), Side("receiver", ["tcp"])
+    before = receiver.pool.clone()
+    receiver.join(Peer(id="sender", bootstrap_address=Relay(sender.peer.bootstrap_address, damage).address))
+    sender.next_event().link.send(pages_frame(sender.leases.grant()))
+    assert "checksum" in receiver.next_event().frame.close.message
+    assert torch.equal(receiver.pool, before)
+
+
+def test_a_link_is_shared_by_all_rooms():
+    sender, receiver = Side("sender"), Side("receiver")
+    assert receiver.bootstrap.dial(sender.peer) is receiver.bootstrap.dial(sender.peer)
+
+
+@pytest.mark.parametrize(
+    ("sender", "cause"),
+    [({"dtype": "float16"}, "dtype differs ('bfloat16' and 'float16')"), ({"allowed": ["tcp"]}, "allows only tcp")],
+)
+def test_nodes_that_cannot_pair_say_why(sender, cause):
+    receiver = Side("receiver", ["ipc"])
+    receiver.join(Side("sender", **sender).peer)
+    event = receiver.next_event()
+    assert event.cause == Failure.CAUSE_REFUSED and cause in event.message
+
+
+def test_auto_takes_tcp_from_a_peer_on_another_host(monkeypatch):
+    monkeypatch.setattr("baton.bootstrap.ipc.host_identity", lambda: "elsewhere")
+    sender, receiver = Side("sender", pages=12), Side("receiver")
+    receiver.join(sender.peer)
+    sender.next_event().link.send(pages_frame(sender.leases.grant()))
+    assert receiver.next_event().frame.pages.payload_bytes
+
+
+def test_a_silent_peer_and_a_port_with_a_new_owner_take_the_link_down():
+    receiver = Side("receiver")
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        receiver.bootstrap.dial(Peer(id="silent", bootstrap_address=f"127.0.0.1:{silent.getsockname()[1]}"))
+        receiver.bootstrap.dial(Peer(id="gone", bootstrap_address=Side("successor").peer.bootstrap_address))
+        events = [receiver.next_event(), receiver.next_event()]
+    assert all(isinstance(event, LinkDown) and event.cause == Failure.CAUSE_HANDOFF for event in events)
+
+
+def test_a_stray_caller_disturbs_nobody():
+    sender, receiver, link = joined("tcp")
+    with socket.create_connection(sender.listener.getsockname()) as stray:
+        stray.sendall(b"GET / HTTP/1.1\r\n\r\n")
+    link.send(pages_frame(sender.leases.grant()))
+    assert receiver.next_event().frame.HasField("pages")

@@ -1,0 +1,54 @@
+"""A model that can fail: its KV is plain values, and a stale, shared or missing page changes the next token."""
+
+from baton.engine.core.plan import Sampled
+
+VOCAB_SIZE = 12
+
+
+def next_token(job, context):
+    return hash((job.sampling.seed, *context)) % VOCAB_SIZE
+
+
+def kv(job, position, token):
+    return hash((len(job.cache_namespace), position, token))
+
+
+def right_answer(job):
+    """The tokens that a job yields when nothing goes wrong."""
+    tokens = list(job.tokens)
+    while len(tokens) < job.max_length:
+        tokens.append(next_token(job, [kv(job, *pair) for pair in enumerate(tokens)]))
+        if tokens[-1] in job.stop_token_ids:
+            break
+    return tokens[job.prompt_length :]
+
+
+class FakeRunner:
+    """Runs a step only when it is awaited, as late as a device could, so pages that were freed too early show."""
+
+    def __init__(self, pages, page_size):
+        self.memory = [[None] * page_size for _ in range(pages)]
+        self.page_size = page_size
+        self.steps = []
+        self._previous_tokens = []
+
+    def forward(self, plan):
+        self.steps.append([(span, list(span.pages)) for span in plan.spans])
+
+    def sample(self, plan):
+        assert all(len(span.sequence.tokens) >= span.end for span in plan.sampling), "sampled with half a history"
+        return lambda: self._run(self.steps.pop(0), plan.token_ids)
+
+    def _run(self, spans, token_ids):
+        size, tokens = self.page_size, iter(token_ids)
+        for span, pages in spans:
+            for position in range(span.start, span.end):
+                token = next(tokens)
+                token = token if token >= 0 else self._previous_tokens[~token]
+                self.memory[pages[position // size]][position % size] = kv(span.sequence.job, position, token)
+        self._previous_tokens = [
+            next_token(span.sequence.job, [value for page in pages for value in self.memory[page]][: span.end])
+            for span, pages in spans
+            if span.samples
+        ]
+        return [Sampled(token) for token in self._previous_tokens]

@@ -1,0 +1,56 @@
+from collections import Counter
+
+import pytest
+
+from baton.bootstrap.leases import Leases
+from baton.bootstrap.room import Room
+from baton.engine.core.page_pool import PagePool
+from baton.engine.core.scheduler import Scheduler
+from baton.node.worker import Worker
+from baton.router.dispatcher import Dispatcher
+from baton.router.journal import Journal
+from tests.simulation.world import simulate
+
+
+def test_no_fault_leaks_a_page_strands_a_request_or_changes_an_answer():
+    tally = sum(map(simulate, range(1000)), Counter())
+    for happening in ("mishaps", "kills", "freezes", "drains", "cuts", "router_kills"):
+        assert tally[happening] > 100
+    for consequence in ("failovers", "moves", "retractions", "local_prefills", "received"):
+        assert tally[consequence] > 50
+
+
+def never_release(self):
+    self._retired.clear()
+
+
+def allocate_without_taking(self):
+    page = self._free[-1] if self._free else self.cache.evict()
+    self._references[page] = 1
+    return page
+
+
+def accept_any_position(self, output):
+    self.job.tokens.append(output.token)
+    return True
+
+
+PLANTED_BUGS = {
+    "pages are not given back": (Scheduler, "_release_retired", never_release, "leaked"),
+    "a page is handed out twice": (PagePool, "allocate", allocate_without_taking, "owner"),
+    "a lost node goes unnoticed": (Dispatcher, "on_node_lost", lambda *_: None, "never ended"),
+    "rooms have no deadline": (Worker, "_expire", lambda *_: None, "never ended"),
+    "decode starts before all pages": (Room, "complete", property(lambda room: room.commit is not None), "changed"),
+    "a lease outlives its room": (Leases, "revoke", lambda *_: None, "changed"),
+    "the first token counts twice": (Journal, "accept", accept_any_position, "changed"),
+}
+
+
+@pytest.mark.parametrize("bug", PLANTED_BUGS)
+def test_a_planted_bug_is_caught(bug, monkeypatch):
+    owner, name, broken, symptom = PLANTED_BUGS[bug]
+    monkeypatch.setattr(owner, name, broken)
+    monkeypatch.setattr("tests.simulation.world.MAX_EVENTS", 20_000)
+    with pytest.raises(AssertionError, match=symptom):
+        for seed in range(2000):
+            simulate(seed)
