@@ -26,7 +26,7 @@ FIRST_SEGMENT_TOKENS = tl.constexpr(attention_work.FIRST_SEGMENT_TOKENS)
 SEGMENT_GROWTH = tl.constexpr(attention_work.SEGMENT_GROWTH)
 # The peak of a softmax over no keys. Finite, because -inf minus -inf is NaN.
 NO_PEAK = tl.constexpr(-1e30)
-FOLD_UNROLL = tl.constexpr(8)
+FOLD_UNROLL = tl.constexpr(4)
 
 
 @triton.jit
