@@ -21,7 +21,7 @@ from baton.kernels.linear import Linear, prepare_exact
 
 PAGE_SIZE = 16
 MOST_LAYERS = 32
-WORKING_SET_BYTES = 1 << 29
+WORKING_SET_BYTES = {"cpu": 1 << 26, "cuda": 1 << 29}
 
 
 class Shape(NamedTuple):
@@ -61,8 +61,8 @@ def seconds(work: Callable[[], object], device: torch.device) -> float:
     return statistics.median(a.elapsed_time(b) for a, b in pairwise(events)) / 1e3
 
 
-def layers_for(layer_bytes: int) -> int:
-    return max(2, min(MOST_LAYERS, WORKING_SET_BYTES // layer_bytes))
+def layers_for(layer_bytes: int, device: torch.device) -> int:
+    return max(2, min(MOST_LAYERS, WORKING_SET_BYTES[device.type] // layer_bytes))
 
 
 def new_step(shape: Shape, contexts: list[int], tokens: int, exact: bool) -> tuple[BatchBuilder, list[Span]]:
@@ -89,14 +89,14 @@ def time_attention(shape: Shape, contexts: list[int], tokens: int, exact: bool) 
     pages = sum(len(span.pages) for span in spans)
     batch = builder.build(spans, pad_to=len(spans) if tokens == 1 else 0)
     cache = torch.empty(pages, 2, shape.kv_heads, PAGE_SIZE, shape.head_dim, dtype=shape.dtype, device="meta")
-    pool = torch.randn(layers_for(cache.nbytes), *cache.shape, dtype=shape.dtype, device=shape.device)
+    pool = torch.randn(layers_for(cache.nbytes, shape.device), *cache.shape, dtype=shape.dtype, device=shape.device)
     q = torch.randn(len(spans) * tokens, shape.heads, shape.head_dim, dtype=shape.dtype, device=shape.device)
     return seconds(lambda: [attention(q, layer, batch) for layer in pool], shape.device) / len(pool)
 
 
 def time_linear(shape: Shape, outputs: int, inputs: int, rows: int, exact: bool | None) -> float:
     """Seconds for one product; by torch's own `linear` if `exact` is None."""
-    count = layers_for(outputs * inputs * shape.dtype.itemsize)
+    count = layers_for(outputs * inputs * shape.dtype.itemsize, shape.device)
     weights = torch.randn(count, outputs, inputs, dtype=shape.dtype, device=shape.device)
     x = torch.randn(rows, inputs, dtype=shape.dtype, device=shape.device)
     if exact is None:
