@@ -8,6 +8,9 @@ GATEWAY = UP | {"gateway"}
 ROUTER = UP | {"router"}
 NODE = UP | {"prefill", "decode"}
 EVERY_PART = GATEWAY | ROUTER | NODE
+CHAT = frozenset({"chat"})
+BENCH = frozenset({"bench"})
+CLIENT = CHAT | BENCH | {"status"}
 
 
 def flag(default: Any, commands: frozenset[str], help: str, **rules: Any) -> Any:
@@ -25,9 +28,9 @@ class Settings:
     routers: int = flag(1, UP, "Routers to start.", min=1)
     no_restart: bool = flag(False, UP, "Leave a dead process dead.")
 
-    host: str = flag("127.0.0.1", EVERY_PART, "Address to listen on.")
+    host: str = flag("127.0.0.1", EVERY_PART | CLIENT, "Address to listen on; for a client, the gateway's.")
     advertise_host: str | None = flag(None, EVERY_PART, "Address at which peers reach this process, if not --host.")
-    port: int = flag(8000, GATEWAY, "HTTP port; 0 picks a free one.", min=0, max=65535)
+    port: int = flag(8000, GATEWAY | CLIENT, "HTTP port; with 0, a server picks a free one.", min=0, max=65535)
     grpc_port: int = flag(50051, ROUTER, "The router's gRPC port; 0 picks a free one.", min=0, max=65535)
     node_port: int = flag(0, NODE - UP, "The node's gRPC port; 0 picks a free one.", min=0, max=65535)
     bootstrap_port: int = flag(0, NODE - UP, "The node's KV port; 0 picks a free one.", min=0, max=65535)
@@ -42,7 +45,7 @@ class Settings:
     log_level: Literal["debug", "info", "warning", "error"] = flag("info", EVERY_PART, "Least level that is logged.")
 
     revision: str | None = flag(None, ROUTER | NODE, "Branch, tag or commit of a Hugging Face model.")
-    served_model_name: str | None = flag(None, ROUTER, "The name that requests use; MODEL if unset.")
+    served_model_name: str | None = flag(None, ROUTER | CHAT | BENCH, "The name that requests use; MODEL if unset.")
     max_queued_requests: int = flag(1024, ROUTER, "Requests that may wait; more get 503.", min=0)
     node_wait_timeout: float = flag(60.0, ROUTER, "Seconds that a request waits for a node before its 503.", min=0)
 
@@ -71,3 +74,14 @@ class Settings:
     )
     deterministic: bool = flag(False, NODE, "Bitwise equal results however work is batched, cached or handed off.")
     watchdog_timeout: float = flag(300.0, NODE, "Seconds after which a node whose step is stuck ends itself.", min=1)
+
+    url: str | None = flag(None, CLIENT, "The server's URL, in place of --host and --port.")
+    json: bool = flag(False, CLIENT - CHAT, "Print JSON in place of the table.")
+    system: str | None = flag(None, CHAT, "A system message to open the conversation.")
+    max_tokens: int | None = flag(None, CHAT, "Most tokens in a reply; no limit if unset.", min=1)
+    temperature: float | None = flag(None, CHAT | BENCH, "If unset, the model's for chat and 0 for bench.", min=0)
+    seed: int | None = flag(None, CHAT | BENCH, "Seeds chat's sampling or bench's prompts; random if unset.", min=0)
+    concurrency: str = flag("1,32,128", BENCH, "N[,N]: how many requests run at once; a row for each.")
+    input_len: int = flag(128, BENCH, "Tokens in each prompt.", min=1, max=1_000_000)
+    output_len: int = flag(128, BENCH, "Tokens in each reply.", min=1)
+    waves: int = flag(1, BENCH, "Waves of requests at each concurrency.", min=1)
