@@ -134,7 +134,7 @@ def _token(row: pb.TokenLogprob) -> Json:
 
 def _part_text(part: Json, path: str) -> str:
     if isinstance(kind := part.get("type"), str) and kind != "text":
-        raise RequestError(f"{path} has the type {kind[:100]!r}; only 'text' is supported.", f"{path}.type")
+        raise RequestError(f"{path}.type is {kind[:100]!r}; only 'text' is supported.", f"{path}.type")
     return TextPart.parse(part, path).text
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 
 from baton import __version__
+from baton.cluster.membership import role_name
 from baton.gateway.reply import Json
 from baton.proto import cluster_pb2
 from baton.proto import inference_pb2 as pb
@@ -48,7 +49,7 @@ def server_info_view(cluster: pb.GetClusterResponse) -> Json:
 def targets_view(members: Iterable[Member]) -> list[Json]:
     """In the format of Prometheus's HTTP service discovery."""
     return [
-        {"targets": [member.metrics_address], "labels": {"role": _role(member), "member": member.id}}
+        {"targets": [member.metrics_address], "labels": {"role": role_name(member.role), "member": member.id}}
         for member in sorted(members, key=lambda member: member.id)
         if member.metrics_address
     ]
@@ -71,8 +72,4 @@ def _node_view(node: Member) -> Json:
 
 
 def _identity(node: Member) -> Json:
-    return {"id": node.id, "role": _role(node), "host": node.host, "pid": node.pid}
-
-
-def _role(member: Member) -> str:
-    return cluster_pb2.Role.Name(member.role).removeprefix("ROLE_").lower()
+    return {"id": node.id, "role": role_name(node.role), "host": node.host, "pid": node.pid}
