@@ -1,0 +1,1 @@
+"""Faults and overload, inflicted on a cluster of real processes while every answer is checked."""
