@@ -11,6 +11,7 @@ import time
 from pathlib import Path
 
 import httpx
+import psutil
 
 BATON = (sys.executable, "-P", "-m", "baton")
 READY_LINE = re.compile(r"Baton is ready at (\S+) \(gRPC at (\S+)\)")
@@ -23,6 +24,14 @@ def wait_until(predicate, timeout_s=60.0):
         assert time.monotonic() < deadline, f"still false after {timeout_s} s: {predicate}"
         time.sleep(0.05)
     return result
+
+
+def is_gone(process: psutil.Process):
+    """An orphan stays a zombie in a container whose first process reaps nothing."""
+    try:
+        return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
 
 
 class RunningCluster:
