@@ -9,9 +9,10 @@ from baton.bench.step_limit import StepLimit
 from baton.bench.table import format_table
 
 HEADINGS = (
-    ("", "", "first token, ms", "", "per token, ms", "", "", "all decoding, ms", "", ""),
-    ("concurrency", "failed", "p50", "p99", "p50", "p99", "tokens/s", "step", "limit", "of limit"),
+    ("", "", "first token", "first token", "per token", "per token", "output", "step", "limit", "share"),
+    ("concurrency", "failed", "p50 ms", "p99 ms", "p50 ms", "p99 ms", "tokens/s", "ms", "ms", "of limit"),
 )
+STEP_NOTE = "Step: the time per token while every stream of a wave was decoding."
 
 
 @dataclass(frozen=True)
@@ -32,7 +33,7 @@ class Report:
         load = self.workload
         title = f"{load.model}: {load.input_len} tokens in, {load.output_len} out, seed {load.seed}"
         table = format_table([*HEADINGS, *map(self._row, self.measurements)])
-        return "\n".join([title, "", table, "", *self._notes()])
+        return "\n".join([title, "", table, "", STEP_NOTE, *self._notes()])
 
     def _against_limit(self, measurement: Measurement) -> tuple[float | None, float | None]:
         if self.limit is None or measurement.window is None:
