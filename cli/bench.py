@@ -13,7 +13,8 @@ from baton.bench.load import Load, Workload, open_session
 from baton.bench.measure import Measurement, measure
 from baton.bench.report import Report
 from baton.bench.step_limit import LimitUnavailable, measure_step_limit
-from baton.cli.options import options_of
+from baton.cli.chaos import chaos, overload
+from baton.cli.options import flag_name, options_of
 from baton.cli.remote import connect, get_json, server_url
 from baton.cluster.settings import Settings
 
@@ -22,7 +23,7 @@ MAX_CONCURRENCY = 10_000
 SAFE_VOCAB_SIZE = 1000
 
 
-@click.group(params=options_of("bench"), invoke_without_command=True)
+@click.group(commands=[chaos, overload], params=options_of("bench"), invoke_without_command=True)
 @click.pass_context
 def bench(context: click.Context, /, **flags: Any) -> None:
     """Measure a running cluster, or any server with OpenAI's /v1/completions.
@@ -30,7 +31,10 @@ def bench(context: click.Context, /, **flags: Any) -> None:
     Sends waves of random prompts, and prints latency and throughput beside the memory-bandwidth limit of a decode step.
     Exits with 1 if a request failed.
     """
-    if context.invoked_subcommand:
+    if command := context.invoked_subcommand:
+        for name in flags:
+            if context.get_parameter_source(name) == click.core.ParameterSource.COMMANDLINE:
+                raise click.UsageError(f"{flag_name(name)} comes before {command}, whose flags go after its name")
         return
     settings = Settings(**flags)
     concurrencies, url = _concurrencies(settings.concurrency), server_url(settings)
