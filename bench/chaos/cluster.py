@@ -215,4 +215,4 @@ async def _start(cluster: Cluster, log_path: Path) -> None:
     except Stuck as error:
         lines = log_path.read_text(errors="replace").splitlines()
         last_words = [line.removeprefix("baton: ") for line in lines if line.startswith("baton: ")]
-        raise StartError("; the log says: ".join([str(error), *(last_words or lines)[-1:]])) from None
+        raise StartError(f"{error}: {last_words[0]}" if last_words else f"{error}; --log keeps its output") from None
