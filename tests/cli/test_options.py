@@ -72,7 +72,7 @@ def test_yaml_and_json_files_read_alike(tmp_path, text):
         ("version: 2", "version must be 1"),
         ("- port", "must be a mapping"),
         ("port: 1\netcd-password: 'sesame", "line 2: not valid YAML"),
-        pytest.param("[" * 5000, "nested too deeply", id="deep"),
+        pytest.param("- " * 5000, "nested too deeply", id="deep"),
     ],
 )
 def test_a_bad_file_is_refused_by_key(tmp_path, text, message):
