@@ -42,6 +42,13 @@ def _shared_params(**defaults: int) -> list[click.Parameter]:
     return [
         click.Argument(["model"], required=False),
         click.Option(["--seed"], default=0, show_default=True, help="Fixes the requests, and what is done to them."),
+        click.Option(
+            ["--requests"],
+            type=click.IntRange(1, 100_000),
+            default=48,
+            show_default=True,
+            help="Distinct requests to record.",
+        ),
         click.Option(["--json", "json_file"], type=click.File("w", lazy=False), help="Write the report here too."),
         click.Option(["--log"], type=click.Path(dir_okay=False, path_type=Path), help="Keep the parts' logs here."),
         *passed,
@@ -63,7 +70,7 @@ def _kinds(ctx: click.Context, param: click.Parameter, text: str) -> list[str]:
     help=f"Some of {', '.join(KINDS)}; or all. The two cuts need root.",
 )
 @click.option("--clients", type=click.IntRange(1, 4096), default=12, show_default=True, help="Requests kept open.")
-def chaos(faults: int, kinds: list[str], clients: int, seed: int, **shared: Any) -> None:
+def chaos(faults: int, kinds: list[str], clients: int, seed: int, requests: int, **shared: Any) -> None:
     """Kill, freeze, drain and cut off the parts of a new cluster, and check that no answer fails or changes.
 
     With no MODEL, a small one with random weights is made.
@@ -73,17 +80,19 @@ def chaos(faults: int, kinds: list[str], clients: int, seed: int, **shared: Any)
             raise StartError(f"{flag_name(name)} must be at least 2, so that each victim has a peer")
     parts_by_role = {"prefill": shared["prefill"], "decode": shared["decode"], "router": shared["routers"]}
     plan = plan_faults(seed, faults, kinds, parts_by_role)
-    _run(lambda cluster: run_chaos(cluster, plan, seed, clients), any(kind in CUTS for kind in kinds), **shared)
+    _run(
+        lambda cluster: run_chaos(cluster, plan, seed, requests, clients), any(kind in CUTS for kind in kinds), **shared
+    )
 
 
 @click.command(params=_shared_params(**PAIRS, max_queued_requests=8, max_running_requests=16))
 @click.option("--duration", type=click.IntRange(1), default=600, show_default=True, help="Seconds of overload.")
-def overload(duration: int, seed: int, **shared: Any) -> None:
+def overload(duration: int, seed: int, requests: int, **shared: Any) -> None:
     """Offer a new cluster ten times what it can serve, and check that each request gets its answer or a 503.
 
     With no MODEL, a small one with random weights is made.
     """
-    _run(lambda cluster: run_overload(cluster, seed, duration), False, **shared)
+    _run(lambda cluster: run_overload(cluster, seed, requests, duration), False, **shared)
 
 
 def _run(

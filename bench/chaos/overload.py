@@ -11,7 +11,6 @@ import psutil
 from tqdm import tqdm
 
 from baton.bench.chaos.cluster import Cluster, Part, Stuck
-from baton.bench.chaos.run import REQUESTS
 from baton.bench.chaos.traffic import Tally, Traffic, record
 
 FACTOR = 10
@@ -69,10 +68,10 @@ class OverloadReport:
         ]
 
 
-async def run_overload(cluster: Cluster, seed: int, duration_s: float) -> OverloadReport:
+async def run_overload(cluster: Cluster, seed: int, requests: int, duration_s: float) -> OverloadReport:
     report = OverloadReport()
     try:
-        traffic = Traffic(cluster.session, cluster.url, await record(cluster, seed, REQUESTS), may_refuse=True)
+        traffic = Traffic(cluster.session, cluster.url, await record(cluster, seed, requests), may_refuse=True)
         tally = report.requests = traffic.tally
         report.sustained_per_s = await _sustained_per_s(cluster, traffic, min(duration_s / 2, MAX_MEASURE_S))
         tally.answered = tally.refused = 0

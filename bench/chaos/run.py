@@ -14,7 +14,6 @@ from baton.bench.chaos.cluster import POLL_S, Cluster, Part, Stuck
 from baton.bench.chaos.faults import KINDS, Fault, inflict
 from baton.bench.chaos.traffic import Tally, Traffic, record
 
-REQUESTS = 48
 CALM_S = 3.0
 AIM_S = 1.0
 # A node that is killed takes its leaks with it, so the load also stops for a count now and then.
@@ -62,10 +61,10 @@ class ChaosReport:
         return [*lines, f"{len(self.faults)} faults, {tally.answered} answers: {verdict}."]
 
 
-async def run_chaos(cluster: Cluster, faults: list[Fault], seed: int, clients: int) -> ChaosReport:
+async def run_chaos(cluster: Cluster, faults: list[Fault], seed: int, requests: int, clients: int) -> ChaosReport:
     report = ChaosReport()
     try:
-        traffic = Traffic(cluster.session, cluster.url, await record(cluster, seed, REQUESTS), may_refuse=False)
+        traffic = Traffic(cluster.session, cluster.url, await record(cluster, seed, requests), may_refuse=False)
         report.requests = traffic.tally
         async with traffic.flowing(clients):
             await asyncio.sleep(CALM_S)

@@ -16,7 +16,7 @@ from baton.bench.chaos.cluster import Cluster, Stuck
 from baton.bench.chaos.workload import Body, draw_requests, stop_strings
 from baton.cluster.model_files import has_tokenizer
 
-RECORDING_CLIENTS = 4
+RECORDING_CLIENTS = 8
 RETRY_DELAY_S = 0.1
 MAX_EXAMPLES = 20
 
