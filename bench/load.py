@@ -8,6 +8,7 @@ import aiohttp
 from tqdm import tqdm
 
 from baton.bench.stream import Stream, run_stream
+from baton.cluster.keys import bearer_metadata
 
 SILENCE_TIMEOUT_S = 600
 WARM_UP_TOKENS = 4
@@ -60,8 +61,8 @@ class Load:
         }
 
 
-def open_session() -> aiohttp.ClientSession:
+def open_session(api_key: str | None = None) -> aiohttp.ClientSession:
     # Each request gets a new connection, so that none meets one that the server has just closed as idle.
     connector = aiohttp.TCPConnector(limit=0, force_close=True)
     timeout = aiohttp.ClientTimeout(total=None, sock_connect=30, sock_read=SILENCE_TIMEOUT_S)
-    return aiohttp.ClientSession(connector=connector, timeout=timeout)
+    return aiohttp.ClientSession(connector=connector, timeout=timeout, headers=bearer_metadata(api_key))

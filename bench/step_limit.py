@@ -1,10 +1,11 @@
 """The least time that a decode step can take: what it must read, at the device's copy bandwidth."""
 
-import ipaddress
 from dataclasses import dataclass
 from typing import Any
 
 import psutil
+
+from baton.cluster.addresses import is_loopback
 
 
 class LimitUnavailable(Exception):
@@ -37,11 +38,8 @@ def measure_step_limit(server_info: Any) -> StepLimit:
 
 def _runs_here(host: str, pid: int) -> bool:
     """The address alone proves nothing, since a tunnel makes any server's loopback look like ours."""
-    try:
-        local = ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        local = host == "localhost"
-    local = local or any(each.address == host for addresses in psutil.net_if_addrs().values() for each in addresses)
+    addresses = (each.address for entries in psutil.net_if_addrs().values() for each in entries)
+    local = is_loopback(host) or host in addresses
     try:
         return local and any("baton" in word for word in psutil.Process(pid).cmdline())
     except psutil.Error:

@@ -1,6 +1,7 @@
 """Framed, checksummed messages on one socket, with a deadline on every wait."""
 
 import socket
+import ssl
 import struct
 from typing import TypeVar
 
@@ -18,16 +19,17 @@ M = TypeVar("M", bound=Message)
 
 
 class Connection:
-    """Every failure is an `OSError`. After the greeting, one end only writes and the other only reads."""
+    """Every failure is an `OSError`. After the greeting, one end only writes and the other only reads,
+    since one TLS socket cannot serve two threads."""
 
     def __init__(self, sock: socket.socket) -> None:
         sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         sock.settimeout(SILENCE_TIMEOUT_S)
         self._socket = sock
 
-    @classmethod
-    def dial(cls, address: tuple[str, int]) -> "Connection":
-        return cls(socket.create_connection(address, SILENCE_TIMEOUT_S))
+    def secure(self, context: ssl.SSLContext, server_name: str | None = None) -> None:
+        """Starts TLS: as the client if there is a name to check, else as the server."""
+        self._socket = context.wrap_socket(self._socket, server_side=server_name is None, server_hostname=server_name)
 
     def write(self, message: Message, payload: memoryview | None = None) -> None:
         body = message.SerializeToString()

@@ -48,6 +48,7 @@ class CudaMapping:
         address = self._base.value + memory.offset
         interface = {"shape": (size_bytes,), "typestr": "|u1", "data": (address, False), "version": 2}
         self.bytes = torch.as_tensor(SimpleNamespace(__cuda_array_interface__=interface))
+        assert self.bytes.data_ptr() == address, "torch made a copy, which would go stale"
 
     def close(self) -> None:
         _bind_context(self._device)

@@ -10,7 +10,7 @@ import torch
 
 from baton.bootstrap.cuda_ipc import CudaMapping
 from baton.bootstrap.leases import LEASE_TABLE_BYTES, lease_holds
-from baton.bootstrap.room import TransferError
+from baton.bootstrap.room import PairingError, TransferError
 from baton.bootstrap.shared_memory import host_identity, map_peer_file
 from baton.bootstrap.transport import Copier
 from baton.kernels.pages import copy_pages
@@ -37,9 +37,9 @@ class IpcTransport:
 
     def unpacker(self, welcome: Welcome) -> "_PeerPool":
         if welcome.pool.host != host_identity():
-            raise OSError("the peer runs on another host, in another container or as another user")
+            raise PairingError("the peer runs on another host, in another container or as another user")
         if welcome.pool.HasField("cuda") != self._pool.is_cuda:
-            raise OSError("the peer's pool is on another kind of device")
+            raise PairingError("the peer's pool is on another kind of device")
         return _PeerPool(self._pool, welcome.pool)
 
 

@@ -8,16 +8,12 @@ from contextlib import contextmanager
 
 from baton.bootstrap.connection import HEARTBEAT_INTERVAL_S, Connection
 from baton.bootstrap.landings import Landings
-from baton.bootstrap.room import Delivery, LinkDown, TransferError, close_frame
+from baton.bootstrap.room import Delivery, LinkDown, PairingError, TransferError, close_frame
 from baton.bootstrap.transport import Packer, Unpacker
 from baton.proto.bootstrap_pb2 import RoomFrame
 from baton.proto.node_pb2 import Failure
 
 log = logging.getLogger(__name__)
-
-
-class PairingError(Exception):
-    """Two nodes are set up so that they can never exchange pages."""
 
 
 class SocketLink:
@@ -81,7 +77,7 @@ class SocketLink:
                         unpacker.land(pages, pool_pages)
                 except TransferError as error:
                     frame = close_frame(frame.attempt, Failure.CAUSE_HANDOFF, str(error))
-            if frame.WhichOneof("body") in ("pages", "commit", "close"):
+            if frame.WhichOneof("body") in ("pages", "commit", "close", "queued"):
                 self._deliver(frame)
 
     def _deliver(self, frame: RoomFrame) -> None:

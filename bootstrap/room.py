@@ -20,7 +20,7 @@ from baton.proto.bootstrap_pb2 import Close, Commit, RoomFrame
 from baton.proto.node_pb2 import Failure, Job
 
 # A dead peer is noticed by its link within seconds. These only end a wait on a peer that lives but never answers.
-# Before the commit the job may be in a long queue, so the wait for the next sign of progress is generous.
+# Before the commit, the wait for the next frame must outlast the sender's longest step.
 OPEN_TIMEOUT_S = 300.0
 COMMITTED_TIMEOUT_S = 60.0
 
@@ -47,6 +47,10 @@ class LinkDown(NamedTuple):
     link: Link
     cause: Failure.Cause
     message: str
+
+
+class PairingError(Exception):
+    """Two nodes are set up so that they can never exchange pages."""
 
 
 class TransferError(Exception):
@@ -78,10 +82,10 @@ class Room:
         return self.commit is not None and not self.missing_pages
 
     def advance(self, frame: RoomFrame, now: float) -> None:
-        """Applies `Pages` or a `Commit`, whether sent or received. A repeated frame changes nothing."""
+        """Applies a frame from the sender, on either side. A repeated frame changes nothing."""
         if frame.HasField("pages"):
             first_page = frame.pages.first_page
             self.missing_pages.difference_update(range(first_page, first_page + len(frame.pages.source_pages)))
-        elif self.commit is None:
+        elif frame.HasField("commit"):
             self.commit = frame.commit
         self.deadline = now + (OPEN_TIMEOUT_S if self.commit is None else COMMITTED_TIMEOUT_S)

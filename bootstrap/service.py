@@ -13,15 +13,14 @@ from collections.abc import Callable
 from contextlib import closing
 from typing import Any
 
-from baton.bootstrap.connection import HEARTBEAT_INTERVAL_S, MAX_GREETING_BYTES, Connection
+from baton.bootstrap.connection import HEARTBEAT_INTERVAL_S, Connection
+from baton.bootstrap.greeter import Greeter
 from baton.bootstrap.landings import Landings
-from baton.bootstrap.link import PairingError, SocketLink
-from baton.bootstrap.room import Delivery, LinkDown
+from baton.bootstrap.link import SocketLink
+from baton.bootstrap.room import Delivery, LinkDown, PairingError
 from baton.bootstrap.transport import Transport, Unpacker
-from baton.cluster.addresses import split_address
-from baton.cluster.fingerprint import describe_mismatch
 from baton.proto.bootstrap_pb2 import Hello, SharedPool, Welcome
-from baton.proto.cluster_pb2 import Fingerprint
+from baton.proto.cluster_pb2 import Proof
 from baton.proto.node_pb2 import Peer
 
 log = logging.getLogger(__name__)
@@ -34,16 +33,14 @@ def _start_thread(target: Callable[..., None], *arguments: Any) -> None:
 class Bootstrap:
     def __init__(
         self,
-        node_id: str,
-        fingerprint: Fingerprint,
+        greeter: Greeter,
         transports: list[Transport],
         shared_pool: SharedPool | None,
         post: Callable[[Delivery | LinkDown], None],
     ) -> None:
         """`transports` are those that this node allows, best first. `post` is called from any thread."""
         self.landings = Landings()
-        self._node_id = node_id
-        self._fingerprint = fingerprint
+        self._greeter = greeter
         self._transports = {transport.name: transport for transport in transports}
         self._shared_pool = shared_pool
         self._post = post
@@ -60,41 +57,37 @@ class Bootstrap:
         if link is None or link.down:
             self._dialled = {peer_id: other for peer_id, other in self._dialled.items() if not other.down}
             link = self._dialled[peer.id] = SocketLink(peer.id, self._post)
-            _start_thread(self._call, link, peer.bootstrap_address)
+            _start_thread(self._call, link, peer, secrets.randbits(64))
         return link
 
-    def _call(self, link: SocketLink, address: str) -> None:
-        link_id = secrets.randbits(64)
-        hello = Hello(node_id=self._node_id, peer_id=link.peer_id, fingerprint=self._fingerprint, link_id=link_id)
-        with link.guarding(), closing(Connection.dial(split_address(address))) as connection:
-            welcome = _greet(connection, hello)
+    def _call(self, link: SocketLink, peer: Peer, link_id: int) -> None:
+        with link.guarding(), self._greeter.call(peer, link_id) as (connection, welcome):
             # Setting the lanes up can take a while, and this connection must not fall silent meanwhile.
-            _start_thread(self._open_lanes, link, address, hello, welcome)
+            _start_thread(self._open_lanes, link, peer, link_id, welcome)
             link.write_frames(connection)
 
-    def _open_lanes(self, link: SocketLink, address: str, hello: Hello, welcome: Welcome) -> None:
+    def _open_lanes(self, link: SocketLink, peer: Peer, link_id: int, welcome: Welcome) -> None:
         with link.guarding():
             transport, unpackers = self._choose_transport(welcome)
-            log.info("pages from %s come over %s", link.peer_id, transport.name)
-            hello.transport = transport.name
+            log.info("pages from %s come over %s", peer.id, transport.name)
             for unpacker in unpackers:
-                _start_thread(self._receive, link, address, hello, unpacker)
+                _start_thread(self._receive, link, peer, link_id, transport.name, unpacker)
 
     def _choose_transport(self, welcome: Welcome) -> tuple[Transport, list[Unpacker]]:
-        obstacles = []
+        obstacles, may_pass = [], False
         for name, transport in self._transports.items():
             try:
                 if name not in welcome.transports:
-                    raise OSError(f"the peer allows only {', '.join(welcome.transports)}")
+                    raise PairingError(f"the peer allows only {', '.join(welcome.transports)}")
                 return transport, [transport.unpacker(welcome) for _ in range(transport.lanes)]
-            except OSError as error:
+            except (PairingError, OSError) as error:
                 obstacles.append(f"transport {name} is not possible: {error}")
                 log.info("%s", obstacles[-1])
-        raise PairingError("; ".join(obstacles))
+                may_pass = may_pass or isinstance(error, OSError)
+        raise (ConnectionError if may_pass else PairingError)("; ".join(obstacles))
 
-    def _receive(self, link: SocketLink, address: str, hello: Hello, unpacker: Unpacker) -> None:
-        with link.guarding(), closing(unpacker), closing(Connection.dial(split_address(address))) as connection:
-            _greet(connection, hello)
+    def _receive(self, link: SocketLink, peer: Peer, link_id: int, transport: str, unpacker: Unpacker) -> None:
+        with link.guarding(), closing(unpacker), self._greeter.call(peer, link_id, transport) as (connection, _):
             link.read_pages(connection, unpacker, self.landings)
 
     def _accept(self, listener: socket.socket) -> None:
@@ -106,44 +99,28 @@ class Bootstrap:
                 time.sleep(HEARTBEAT_INTERVAL_S)
 
     def _answer(self, sock: socket.socket) -> None:
-        with sock:
-            try:
-                connection = Connection(sock)
-                hello = connection.read(Hello, MAX_GREETING_BYTES)
-                if hello.peer_id != self._node_id:
-                    raise ConnectionError(f"it is meant for {hello.peer_id!r}")
-                if mismatch := describe_mismatch(hello.fingerprint, self._fingerprint):
-                    connection.write(Welcome(refusal=mismatch))
-                elif hello.transport:
-                    self._send_pages(connection, hello)
-                else:
-                    self._take_requests(connection, hello)
-            except OSError as error:
-                log.info("dropped a caller: %s", error)
+        try:
+            with sock, closing(Connection(sock)) as connection:
+                hello, proof = self._greeter.answer(connection)
+                (self._send_pages if hello.transport else self._take_requests)(connection, hello, proof)
+        except OSError as error:
+            log.info("dropped a caller: %s", error)
 
-    def _take_requests(self, connection: Connection, hello: Hello) -> None:
+    def _take_requests(self, connection: Connection, hello: Hello, proof: Proof) -> None:
         link = self._accepted[hello.link_id] = SocketLink(hello.node_id, self._post)
         # Until a lane names its transport, cut blocks so that any could carry them.
         link.block_pages = min(transport.block_pages for transport in self._transports.values())
         with link.guarding():
-            connection.write(Welcome(transports=list(self._transports), pool=self._shared_pool))
+            connection.write(Welcome(transports=list(self._transports), pool=self._shared_pool, proof=proof))
             link.read_requests(connection)
         del self._accepted[hello.link_id]
 
-    def _send_pages(self, connection: Connection, hello: Hello) -> None:
+    def _send_pages(self, connection: Connection, hello: Hello, proof: Proof) -> None:
         link, transport = self._accepted.get(hello.link_id), self._transports.get(hello.transport)
         if link is None or transport is None:
             raise ConnectionError("its link or transport is unknown")
         with link.guarding():
             link.block_pages = transport.block_pages
             packer = transport.packer()
-            connection.write(Welcome())
+            connection.write(Welcome(proof=proof))
             link.write_frames(connection, packer)
-
-
-def _greet(connection: Connection, hello: Hello) -> Welcome:
-    connection.write(hello)
-    welcome = connection.read(Welcome, MAX_GREETING_BYTES)
-    if welcome.refusal:
-        raise PairingError(welcome.refusal)
-    return welcome

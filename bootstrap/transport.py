@@ -39,7 +39,7 @@ class Transport(Protocol):
     def packer(self) -> Packer: ...
 
     def unpacker(self, welcome: Welcome) -> Unpacker:
-        """Raises `OSError`, saying why, if this transport cannot reach that peer's pool."""
+        """Raises `PairingError` if this transport can never reach that peer's pool, or `OSError` if it cannot now."""
 
 
 class Copier:

@@ -38,10 +38,10 @@ def bench(context: click.Context, /, **flags: Any) -> None:
         return
     settings = Settings(**flags)
     concurrencies, url = _concurrencies(settings.concurrency), server_url(settings)
-    with connect(url) as http:
+    with connect(url, settings.api_key) as http:
         workload = _workload(settings, get_json(http, "/v1/models", "data")["data"])
         server_info = _server_info(http)
-    measurements = uvloop.run(_run(url, workload, concurrencies, settings.waves))
+    measurements = uvloop.run(_run(url, workload, concurrencies, settings.waves, settings.api_key))
     try:  # after the load, so that neither disturbs the other
         report = Report(workload, measurements, measure_step_limit(server_info), None)
     except LimitUnavailable as reason:
@@ -51,8 +51,10 @@ def bench(context: click.Context, /, **flags: Any) -> None:
         context.exit(1)
 
 
-async def _run(url: str, workload: Workload, concurrencies: list[int], waves: int) -> list[Measurement]:
-    async with open_session() as session:
+async def _run(
+    url: str, workload: Workload, concurrencies: list[int], waves: int, api_key: str | None
+) -> list[Measurement]:
+    async with open_session(api_key) as session:
         load = Load(session, url, workload)
         if error := (await load.warm_up()).error:
             raise click.ClickException(f"the first request failed: {error}")

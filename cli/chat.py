@@ -33,7 +33,7 @@ def chat(message: str | None, **flags: Any) -> None:
         "seed": settings.seed,
         "stream": True,
     }
-    with connect(server_url(settings)) as http:
+    with connect(server_url(settings), settings.api_key) as http:
         get_json(http, "/v1/models", "data")  # fail before the user has typed
         for text in _turns(message):
             history.append({"role": "user", "content": text})

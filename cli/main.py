@@ -87,12 +87,20 @@ def _serve(command: str, model: str | None = None, default_model: str | None = N
 def _check(command: str, settings: Settings) -> None:
     """Refuses what would otherwise fail only after a download or a model load."""
     from baton.cluster.addresses import listen
+    from baton.cluster.keys import Keys
     from baton.cluster.membership import check_membership
+    from baton.cluster.secret import cluster_secret
+    from baton.cluster.tls import check_https, mutual_tls
 
     if command != "gateway" and not settings.model:
         raise StartError(f"baton {command} needs a MODEL: a folder or a Hugging Face name")
     if command == "up" and settings.prefill == 0 and settings.local_prefill == "never":
         raise StartError("with --prefill 0 and --local-prefill never, no node would compute a prompt")
+    if command not in ("up", "gateway"):
+        cluster_secret(settings)
+    Keys(settings.api_key, settings.admin_key)
+    mutual_tls(settings)
+    check_https(settings)
     check_membership(settings)
     with contextlib.ExitStack() as listeners:
         for field in flags_of(command):

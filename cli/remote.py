@@ -1,5 +1,6 @@
 """How the client commands reach a server, with one clear line for each way in which that fails."""
 
+import ssl
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -8,6 +9,7 @@ import click
 import httpx
 
 from baton.cluster.addresses import WILDCARD_HOSTS, join_address
+from baton.cluster.keys import bearer_metadata
 from baton.cluster.settings import Settings
 
 TIMEOUT_S = 15.0
@@ -21,9 +23,10 @@ def server_url(settings: Settings) -> str:
 
 
 @contextmanager
-def connect(url: str) -> Iterator[httpx.Client]:
+def connect(url: str, api_key: str | None) -> Iterator[httpx.Client]:
+    headers, trusted = bearer_metadata(api_key), ssl.create_default_context()  # which honours SSL_CERT_FILE
     try:
-        with httpx.Client(base_url=url, timeout=TIMEOUT_S, trust_env=False) as http:
+        with httpx.Client(base_url=url, headers=headers, verify=trusted, timeout=TIMEOUT_S, trust_env=False) as http:
             yield http
     except (httpx.InvalidURL, httpx.UnsupportedProtocol, UnicodeError) as error:
         raise click.ClickException(f"{url!r} is not an HTTP URL: {error}") from error

@@ -20,7 +20,7 @@ def status(**flags: Any) -> None:
     PREFILLED counts the prompt tokens that a node computed, and RECEIVED those whose KV came from another node.
     """
     settings = Settings(**flags)
-    with connect(server_url(settings)) as http:
+    with connect(server_url(settings), settings.api_key) as http:
         cluster = get_json(http, "/cluster", "nodes")
     if settings.json:
         click.echo(json.dumps(cluster, indent=2))

@@ -7,6 +7,7 @@ import json
 import os
 import secrets
 import shlex
+import ssl
 import sys
 from collections.abc import Iterator
 from dataclasses import fields, replace
@@ -22,6 +23,7 @@ from baton.cluster.membership import DEFAULT_CLUSTER, cluster_name, open_members
 from baton.cluster.model_files import has_tokenizer, read_json_object
 from baton.cluster.process import run_service
 from baton.cluster.run_directory import claim_if_empty, remove_abandoned
+from baton.cluster.secret import own_secret
 from baton.cluster.settings import Settings
 
 STARTING_POLL_S = 0.1
@@ -32,7 +34,7 @@ STARTING_GRACE_S = 0.5
 
 def up(settings: Settings) -> None:
     with _own_cluster(settings) as name:
-        settings = replace(settings, cluster=name)
+        settings = replace(settings, cluster=name, cluster_secret=settings.cluster_secret or own_secret())
         machine = this_machine(settings.device)
         nodes = size_nodes(settings, machine)
         print(*describe_sizing(nodes, machine), sep="\n", flush=True)
@@ -108,19 +110,25 @@ async def _announce_if_ready(settings: Settings, supervisor: Supervisor, first_r
     assert gateway is not None and router is not None
     port, grpc_port = split_address(gateway.address)[1], split_address(router.address)[1]
     host = "127.0.0.1" if settings.host in WILDCARD_HOSTS else settings.host
-    if not await asyncio.to_thread(_answers_ready, host, port):
+    if not await asyncio.to_thread(_answers_ready, host, port, bool(settings.ssl_certfile)):
         return False
     # A port that was picked freely is public now, and a restart must keep it. The last flag wins.
     supervisor.gateway.argv.append(f"--port={port}")
     first_router.argv.append(f"--grpc-port={grpc_port}")
-    url = f"http://{join_address(host, port)}"
+    url = f"{'https' if settings.ssl_certfile else 'http'}://{join_address(host, port)}"
     print(f"\nBaton is ready at {url} (gRPC at {join_address(host, grpc_port)}). Try:\n")
     print(f"  {example_request(url, settings)}\n", flush=True)
     return True
 
 
-def _answers_ready(host: str, port: int) -> bool:
-    with contextlib.closing(http.client.HTTPConnection(host, port, timeout=2)) as connection:
+def _answers_ready(host: str, port: int, https: bool) -> bool:
+    connection = http.client.HTTPConnection(host, port, timeout=2)
+    if https:
+        # This is our own child, whose certificate need not name the address, and the probe carries no secret.
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+        context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
+        connection = http.client.HTTPSConnection(host, port, timeout=2, context=context)
+    with contextlib.closing(connection):
         try:
             connection.request("GET", "/ready")
             return connection.getresponse().status == 200
@@ -137,7 +145,8 @@ def example_request(url: str, settings: Settings) -> str:
         path, body = "/v1/chat/completions", {"model": settings.served_model_name, "messages": messages}
     else:
         path, body = "/v1/completions", {"model": settings.served_model_name, "prompt": "Once upon a time"}
-    return shlex.join(["curl", url + path, "-H", "Content-Type: application/json", "-d", json.dumps(body)])
+    command = shlex.join(["curl", url + path, "-H", "Content-Type: application/json", "-d", json.dumps(body)])
+    return command + (' -H "Authorization: Bearer $BATON_API_KEY"' if settings.api_key else "")
 
 
 def _has_chat_template(folder: Path) -> bool:

@@ -12,11 +12,19 @@ from baton.client.inbox import RouterLost
 from baton.client.link import RouterLink
 from baton.client.routers import Routers
 from baton.cluster.errors import RequestError
+from baton.cluster.keys import bearer_metadata
+from baton.cluster.tls import MutualTls
 from baton.proto import inference_pb2 as pb
 
 ROUTER_WAIT_S = 30.0
 MAX_TRIES = 8
 CALL_TIMEOUT_S = 5.0
+TWIN_WAIT_S = 4.0
+REFUSALS = {
+    grpc.StatusCode.INVALID_ARGUMENT: pb.ERROR_CODE_INVALID_REQUEST,
+    grpc.StatusCode.UNAUTHENTICATED: pb.ERROR_CODE_UNAUTHENTICATED,
+    grpc.StatusCode.PERMISSION_DENIED: pb.ERROR_CODE_FORBIDDEN,
+}
 
 
 class Client:
@@ -27,11 +35,18 @@ class Client:
     """
 
     def __init__(
-        self, addresses: Iterable[str] = (), router_wait_s: float = ROUTER_WAIT_S, max_tries: int = MAX_TRIES
+        self,
+        addresses: Iterable[str] = (),
+        router_wait_s: float = ROUTER_WAIT_S,
+        max_tries: int = MAX_TRIES,
+        *,
+        api_key: str | None = None,
+        tls: MutualTls | None = None,
     ) -> None:
         self._router_wait_s = router_wait_s
         self._max_tries = max_tries
-        self._routers = Routers()
+        self._routers = Routers(api_key, tls)
+        self._api_key = api_key
         self._routers.update(addresses)
 
     async def __aenter__(self) -> Self:
@@ -57,7 +72,7 @@ class Client:
         attempt.rid = request.rid or uuid.uuid4().hex
         received = pb.Resume()
         received.CopyFrom(request.resume)
-        tries = 0
+        tries, twin_gone_at = 0, 0.0
         while True:
             link = self._routers.choose(attempt.rid) or await self._wait_for_router(attempt.rid, deadline)
             tokens_before = len(received.output_ids)
@@ -75,10 +90,19 @@ class Client:
                     raise _unavailable(f"Gave up after {tries} tries without progress: {loss}.") from None
                 if received.HasField("accepted"):
                     attempt.resume.CopyFrom(received)
+                twin_gone_at = time.monotonic() + TWIN_WAIT_S
+            except RequestError as error:
+                # A router may still hold the first try, for as long as it takes to notice the broken stream.
+                if error.code != pb.ERROR_CODE_DUPLICATE_REQUEST or time.monotonic() > twin_gone_at:
+                    raise
+                await asyncio.sleep(TWIN_WAIT_S / 20)
 
     async def abort(self, rid: str) -> int:
         """Ends the request with FINISH_REASON_ABORT, wherever it runs. Returns how many requests that was."""
         return (await self._call("Abort", pb.AbortRequest(rid=rid))).aborted
+
+    async def abort_all(self, admin_key: str) -> int:
+        return (await self._call("Abort", pb.AbortRequest(abort_all=True), admin_key)).aborted
 
     async def list_models(self) -> pb.ListModelsResponse:
         return await self._call("ListModels", pb.ListModelsRequest())
@@ -96,19 +120,19 @@ class Client:
                 raise _deadline_exceeded() from None
             raise _unavailable(f"No router could be reached within {wait_s:g} s.") from None
 
-    async def _call(self, method: str, request: Any) -> Any:
+    async def _call(self, method: str, request: Any, key: str | None = None) -> Any:
         """Asks each connected router in turn. Probes use these calls, so they never wait for a router to appear."""
-        reason = "No router is connected."
+        reason, metadata = "No router is connected.", bearer_metadata(key or self._api_key)
         for link in self._routers.connected():
             try:
-                return await getattr(link.stub, method)(request, timeout=CALL_TIMEOUT_S)
+                return await getattr(link.stub, method)(request, timeout=CALL_TIMEOUT_S, metadata=metadata)
             except grpc.aio.AioRpcError as error:
-                if error.code() == grpc.StatusCode.INVALID_ARGUMENT:
-                    raise RequestError(error.details()) from None
+                if error.code() in REFUSALS:
+                    raise RequestError(error.details(), code=REFUSALS[error.code()]) from None
                 reason = f"Router {link.address} did not answer ({error.code().name})."
             except grpc.aio.UsageError:  # the link was closed while we asked another
                 continue
-        raise _unavailable(reason)
+        raise self._routers.refusal() or _unavailable(reason)
 
 
 def _record(event: pb.GenerateEvent, received: pb.Resume) -> bool:

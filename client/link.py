@@ -7,10 +7,13 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
 import grpc
+from google.protobuf.message import Error as ProtobufError
 
 from baton.client.inbox import Inbox, RouterLost
 from baton.cluster.channels import open_channel
 from baton.cluster.errors import RequestError
+from baton.cluster.keys import bearer_metadata
+from baton.cluster.tls import MutualTls
 from baton.proto import inference_pb2 as pb
 from baton.proto.inference_pb2_grpc import InferenceStub
 
@@ -25,12 +28,15 @@ BATCH_BYTES = 1 << 20
 class RouterLink:
     """`on_change` is called whenever `connected` changes."""
 
-    def __init__(self, address: str, on_change: Callable[[], None]) -> None:
+    def __init__(self, address: str, on_change: Callable[[], None], api_key: str | None, tls: MutualTls | None) -> None:
         self.address = address
         self.connected = False
         self.draining = False
+        # Set while the router turns our key down.
+        self.refusal: RequestError | None = None
         self._on_change = on_change
-        self._channel = open_channel(address)
+        self._channel = open_channel(address, tls)
+        self._metadata = bearer_metadata(api_key)
         self.stub = InferenceStub(self._channel)
         self._tags = itertools.count(1)
         self._inboxes: dict[int, Inbox] = {}
@@ -45,8 +51,13 @@ class RouterLink:
         if request.ByteSize() > MAX_REQUEST_BYTES:
             raise RequestError(f"The request is larger than {MAX_REQUEST_BYTES >> 20} MiB.")
         tag = next(self._tags)
+        try:
+            # Built at its final depth, so that a failure is this caller's and not the shared writer's.
+            message = pb.MultiplexRequest(starts=[{"tag": tag, "request": request, "timeout_s": timeout_s}])
+            self._starts[tag] = pb.MultiplexRequest.FromString(message.SerializeToString()).starts[0]
+        except ProtobufError as error:
+            raise RequestError("The request is nested too deeply.") from error
         inbox = self._inboxes[tag] = Inbox()
-        self._starts[tag] = pb.MultiplexRequest.Start(tag=tag, request=request, timeout_s=timeout_s)
         self._unsent.set()
         try:
             yield inbox
@@ -64,20 +75,23 @@ class RouterLink:
                 await asyncio.sleep(REOPEN_DELAY_S)
 
     async def _serve_stream(self) -> None:
-        call = self.stub.Multiplex()
+        call = self.stub.Multiplex(metadata=self._metadata)
         writer = asyncio.create_task(self._write(call))
         self.connected, self.draining = True, False
         self._on_change()
-        reason = "closed its stream"
+        reason, refusal = "closed its stream", None
         try:
             while (response := await call.read()) is not grpc.aio.EOF:
                 for event in response.events:
                     self._deliver(event)
         except grpc.aio.AioRpcError as error:
             reason = f"was lost ({error.code().name})"
+            if error.code() == grpc.StatusCode.UNAUTHENTICATED:
+                refusal = RequestError(f"Router {self.address}: {error.details()}", code=pb.ERROR_CODE_UNAUTHENTICATED)
         finally:
             writer.cancel()
             call.cancel()
+            self.refusal = refusal
             self._disconnect(f"router {self.address} {reason}")
 
     def _deliver(self, event: pb.GenerateEvent) -> None:
@@ -124,7 +138,7 @@ class RouterLink:
         if self._inboxes:
             log.warning("%s with %d requests open", reason, len(self._inboxes))
         for inbox in self._inboxes.values():
-            inbox.fail(RouterLost(reason))
+            inbox.fail(self.refusal or RouterLost(reason))
         self._inboxes.clear()
         self._starts.clear()
         self._cancels.clear()

@@ -6,10 +6,14 @@ from collections.abc import Iterable
 import xxhash
 
 from baton.client.link import RouterLink
+from baton.cluster.errors import RequestError
+from baton.cluster.tls import MutualTls
 
 
 class Routers:
-    def __init__(self) -> None:
+    def __init__(self, api_key: str | None, tls: MutualTls | None) -> None:
+        self._api_key = api_key
+        self._tls = tls
         self._listed: set[str] = set()
         self._links: dict[RouterLink, asyncio.Task[None]] = {}
         self._closing: set[asyncio.Task[None]] = set()
@@ -18,13 +22,16 @@ class Routers:
     def update(self, addresses: Iterable[str]) -> None:
         self._listed = set(addresses)
         for address in self._listed - {link.address for link in self._links}:
-            link = RouterLink(address, self._review)
+            link = RouterLink(address, self._review, self._api_key, self._tls)
             self._links[link] = asyncio.create_task(link.run())
         self._review()
 
     def connected(self) -> list[RouterLink]:
         """Those that take requests come first."""
         return sorted((link for link in self._links if link.connected), key=lambda link: link.draining)
+
+    def refusal(self) -> RequestError | None:
+        return next((link.refusal for link in self._links if link.refusal), None)
 
     def choose(self, rid: str) -> RouterLink | None:
         """By rendezvous hash, so that every client sends equal rids to the same router, which refuses the second."""

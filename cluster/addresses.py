@@ -1,5 +1,6 @@
 """Hosts, ports and listening sockets."""
 
+import ipaddress
 import os
 import socket
 
@@ -20,6 +21,13 @@ def split_address(address: str) -> tuple[str, int]:
     if not host or not port.isdecimal():
         raise ValueError(f"{address!r} is not HOST:PORT")
     return host.removeprefix("[").removesuffix("]"), int(port)
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
 
 
 def listen(host: str, port: int) -> socket.socket:

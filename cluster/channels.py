@@ -4,10 +4,16 @@ HTTP/2 pings are the cluster's heartbeat. gRPC's own threads send and answer the
 busy peer stays connected, while a frozen or cut-off one breaks its streams within PING_EVERY_MS + PING_TIMEOUT_MS.
 """
 
+import asyncio
+from collections.abc import Coroutine
+from typing import Any
+
 import grpc
 
 from baton.cluster.addresses import join_address, listen
 from baton.cluster.errors import StartError
+from baton.cluster.outgoing import Outgoing
+from baton.cluster.tls import MutualTls
 
 MAX_MESSAGE_BYTES = 64 << 20
 PING_EVERY_MS = 1000
@@ -40,18 +46,49 @@ SERVING = (
 )
 
 
-def open_channel(address: str) -> grpc.aio.Channel:
-    return grpc.aio.insecure_channel(address, options=MESSAGE_LIMITS + HEARTBEAT + DIALLING)
+def open_channel(address: str, tls: MutualTls | None = None) -> grpc.aio.Channel:
+    options: list[tuple[str, int | str]] = [*MESSAGE_LIMITS, *HEARTBEAT, *DIALLING]
+    if tls is None:
+        return grpc.aio.insecure_channel(address, options=options)
+    if tls.server_name:
+        options.append(("grpc.ssl_target_name_override", tls.server_name))
+    return grpc.aio.secure_channel(address, grpc.ssl_channel_credentials(*tls.pem()), options=options)
 
 
-def new_server(host: str, port: int) -> tuple[grpc.aio.Server, int]:
+def new_server(host: str, port: int, tls: MutualTls | None = None) -> tuple[grpc.aio.Server, int]:
     """A bound server that has yet to be started, and its port."""
     listen(host, port).close()  # gRPC's own error does not say why a bind failed
-    server = grpc.aio.server(options=MESSAGE_LIMITS + HEARTBEAT + SERVING)
+    server, address = grpc.aio.server(options=MESSAGE_LIMITS + HEARTBEAT + SERVING), join_address(host, port)
     try:
-        return server, server.add_insecure_port(join_address(host, port))
+        if tls is None:
+            return server, server.add_insecure_port(address)
+        ca, key, cert = tls.pem()
+        credentials = grpc.ssl_server_credentials([(key, cert)], ca, require_client_auth=True)
+        return server, server.add_secure_port(address, credentials)
     except RuntimeError as error:
-        raise StartError(f"cannot listen on {join_address(host, port)}") from error
+        raise StartError(f"cannot listen on {address}") from error
+
+
+async def serve_stream(
+    context: grpc.aio.ServicerContext, reading: Coroutine[None, None, None], responses: Outgoing[Any]
+) -> None:
+    """Runs both directions of a call until `responses` ends. If `reading` fails, so does the call, lest it hang."""
+
+    def close_on_failure(reader: asyncio.Task[None]) -> None:
+        if not reader.cancelled() and reader.exception():
+            responses.close()
+
+    reader = asyncio.create_task(reading)
+    reader.add_done_callback(close_on_failure)
+    try:
+        async for response in responses:
+            await context.write(response)
+        if reader.done() and (error := reader.exception()):
+            await context.abort(grpc.StatusCode.INVALID_ARGUMENT, f"a message could not be read: {error}")
+    except grpc.aio.InternalError:
+        pass  # the caller went away in the middle of a write
+    finally:
+        reader.cancel()
 
 
 def open_etcd_channel(address: str, credentials: grpc.ChannelCredentials | None) -> grpc.Channel:

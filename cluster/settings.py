@@ -44,6 +44,23 @@ class Settings:
     etcd_password: str | None = flag(None, EVERY_PART, "That user's password.", secret=True)
     log_level: Literal["debug", "info", "warning", "error"] = flag("info", EVERY_PART, "Least level that is logged.")
 
+    api_key: str | None = flag(
+        None,
+        GATEWAY | ROUTER | CLIENT,
+        "Bearer token that callers must show.",
+        secret=True,
+    )
+    admin_key: str | None = flag(None, GATEWAY | ROUTER, "Bearer token for admin calls; off if unset.", secret=True)
+    cluster_secret: str | None = flag(
+        None, ROUTER | NODE, "What routers and nodes prove to each other; needed beyond loopback.", secret=True
+    )
+    ssl_certfile: str | None = flag(None, GATEWAY, "PEM certificate chain with which the gateway serves HTTPS.")
+    ssl_keyfile: str | None = flag(None, GATEWAY, "Its private key, if that is in a file of its own.")
+    tls_ca: str | None = flag(None, EVERY_PART, "PEM authority for mutual TLS on gRPC and the KV path.")
+    tls_cert: str | None = flag(None, EVERY_PART, "This process's PEM certificate for mutual TLS.")
+    tls_key: str | None = flag(None, EVERY_PART, "This process's PEM private key for mutual TLS.")
+    tls_server_name: str | None = flag(None, EVERY_PART, "Name in peers' certificates, if not their address.")
+
     revision: str | None = flag(None, ROUTER | NODE, "Branch, tag or commit of a Hugging Face model.")
     served_model_name: str | None = flag(None, ROUTER | CHAT | BENCH, "The name that requests use; MODEL if unset.")
     max_queued_requests: int = flag(1024, ROUTER, "Requests that may wait; more get 503.", min=0)

@@ -6,13 +6,16 @@ from typing import Any
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
+from starlette.middleware import Middleware
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.routing import Route
 
 from baton.client.client import Client
 from baton.cluster.errors import RequestError
+from baton.cluster.keys import Keys
 from baton.gateway import chat, completions, native, views
+from baton.gateway.auth import RequireKey
 from baton.gateway.body import read_json
 from baton.gateway.errors import code_name, handle_exception, json_response
 from baton.gateway.generation import Generation
@@ -25,7 +28,8 @@ from baton.proto.cluster_pb2 import ROLE_DECODE, ROLE_PREFILL, ROLE_ROUTER, Memb
 class Gateway:
     """`members` returns the last known view of membership."""
 
-    def __init__(self, client: Client, members: Callable[[], Iterable[Member]]) -> None:
+    def __init__(self, client: Client, members: Callable[[], Iterable[Member]], keys: Keys) -> None:
+        self._keys = keys
         self._client = client
         self._members = members
         self._metrics = Metrics()
@@ -45,8 +49,11 @@ class Gateway:
             Route("/metrics", self.metrics),
             Route("/metrics/targets", self.metrics_targets),
         ]
+        middleware = [Middleware(RequireKey, self._keys)] if self._keys.api_key else []
         failures = (RequestError, HTTPException, ClientDisconnect, Exception)
-        app = Starlette(routes=routes, exception_handlers=dict.fromkeys(failures, handle_exception))
+        app = Starlette(
+            routes=routes, middleware=middleware, exception_handlers=dict.fromkeys(failures, handle_exception)
+        )
         app.router.redirect_slashes = False  # a redirect would trust the Host header
         return app
 
@@ -62,7 +69,11 @@ class Gateway:
         return Route(path, endpoint, methods=["POST"])
 
     async def abort_request(self, request: Request) -> Response:
-        return json_response({"aborted": await self._client.abort(native.rid_to_abort(await read_json(request)))})
+        if rid := native.rid_to_abort(await read_json(request)):
+            return json_response({"aborted": await self._client.abort(rid)})
+        self._keys.require_admin(request.headers.get("authorization", ""), "abort_all")
+        assert self._keys.admin_key
+        return json_response({"aborted": await self._client.abort_all(self._keys.admin_key)})
 
     async def models(self, request: Request) -> Response:
         models = (await self._client.list_models()).models

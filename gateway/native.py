@@ -78,13 +78,12 @@ def translate(body: Any) -> Call:
     return Call(request, GenerateReply(fields), fields.stream, names)
 
 
-def rid_to_abort(body: Any) -> str:
+def rid_to_abort(body: Any) -> str | None:
+    """None stands for all."""
     fields = AbortRequest.parse(body)
-    if fields.abort_all:
-        raise RequestError("abort_all is an admin call, and admin calls are off.", "abort_all", pb.ERROR_CODE_FORBIDDEN)
-    if not fields.rid:
+    if not (fields.rid or fields.abort_all):
         raise RequestError("rid is required.", "rid")
-    return fields.rid
+    return None if fields.abort_all else fields.rid
 
 
 class GenerateReply(Reply):

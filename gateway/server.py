@@ -12,9 +12,11 @@ from starlette.types import ASGIApp
 
 from baton.client.client import Client
 from baton.cluster.addresses import advertised_host, join_address, listen
+from baton.cluster.keys import Keys
 from baton.cluster.membership import new_member, open_membership
 from baton.cluster.process import run_service
 from baton.cluster.settings import Settings
+from baton.cluster.tls import mutual_tls
 from baton.gateway.app import Gateway
 from baton.proto.cluster_pb2 import ROLE_GATEWAY, ROLE_ROUTER, STATE_DRAINING, STATE_READY
 
@@ -25,7 +27,7 @@ KEEP_ALIVE_S = 75
 
 
 class HttpServer(uvicorn.Server):
-    def __init__(self, app: ASGIApp) -> None:
+    def __init__(self, app: ASGIApp, certfile: str | None = None, keyfile: str | None = None) -> None:
         config = uvicorn.Config(
             app,
             http="httptools",
@@ -36,6 +38,8 @@ class HttpServer(uvicorn.Server):
             access_log=False,
             proxy_headers=False,
             server_header=False,
+            ssl_certfile=certfile,
+            ssl_keyfile=keyfile,
             timeout_keep_alive=KEEP_ALIVE_S,
         )
         super().__init__(config)
@@ -54,7 +58,9 @@ async def _run(settings: Settings, listener: socket.socket, stop: asyncio.Event)
     host = advertised_host(settings)
     address = join_address(host, listener.getsockname()[1])
     member = new_member(ROLE_GATEWAY, host, address, address)
-    async with open_membership(settings) as membership, Client() as client:
+    keys = Keys(settings.api_key, settings.admin_key)
+    client = Client(api_key=keys.api_key or keys.admin_key, tls=mutual_tls(settings))
+    async with open_membership(settings) as membership, client:
 
         def follow_routers() -> None:
             routers = (each for each in membership.members.values() if each.role == ROLE_ROUTER)
@@ -62,12 +68,13 @@ async def _run(settings: Settings, listener: socket.socket, stop: asyncio.Event)
 
         membership.subscribe(follow_routers)
         follow_routers()
-        server = HttpServer(Gateway(client, lambda: membership.members.values()).app())
+        gateway = Gateway(client, lambda: membership.members.values(), keys)
+        server = HttpServer(gateway.app(), settings.ssl_certfile, settings.ssl_keyfile)
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(server.serve([listener]))
             member.state = STATE_READY
             membership.announce(member)
-            log.info("listening on http://%s", address)
+            log.info("listening on %s://%s", "https" if settings.ssl_certfile else "http", address)
             await stop.wait()
             member.state = STATE_DRAINING
             membership.announce(member)

@@ -13,13 +13,16 @@ from typing import NoReturn
 
 import torch
 
+from baton.bootstrap.greeter import Greeter
 from baton.bootstrap.ipc import IpcTransport
 from baton.bootstrap.service import Bootstrap
 from baton.bootstrap.shared_memory import NodeMemory
 from baton.bootstrap.tcp import TcpTransport
 from baton.bootstrap.transport import Transport, warm_up_copies
 from baton.cluster.model_files import model_digest
+from baton.cluster.secret import cluster_secret
 from baton.cluster.settings import Settings
+from baton.cluster.tls import mutual_tls
 from baton.engine.core.page_pool import PagePool
 from baton.engine.core.scheduler import Scheduler
 from baton.engine.engine import Engine
@@ -43,7 +46,8 @@ def run_engine(launch: Launch, receive: Callable[[], bytes], report: Callable[[E
     inbox: queue.SimpleQueue[Event] = queue.SimpleQueue()
     transports: list[Transport] = [IpcTransport(model.pool), TcpTransport(model.pool, memory.leases)]
     allowed = [transport for transport in transports if settings.transport in ("auto", transport.name)]
-    bootstrap = Bootstrap(launch.node_id, capacity.fingerprint, allowed, memory.describe(model.pool), inbox.put)
+    greeter = Greeter(launch.node_id, capacity.fingerprint, cluster_secret(settings), mutual_tls(settings))
+    bootstrap = Bootstrap(greeter, allowed, memory.describe(model.pool), inbox.put)
     pool = PagePool(model.pool.shape[1], settings.page_size)
     engine = Engine(Scheduler(pool, model.chunk_tokens, settings.max_running_requests), model.runner)
     worker = Worker(engine, model.context_length, memory.leases, bootstrap.landings, bootstrap.dial)

@@ -23,6 +23,7 @@ from baton.proto.node_pb2 import EngineCommand, EngineReport
 
 WATCH_INTERVAL_S = 0.5
 FROZEN_TIMEOUT_S = 2.0
+STALLED_AFTER_S = 30.0
 
 log = logging.getLogger(__name__)
 
@@ -52,6 +53,10 @@ class EngineProcess:
             launch = Launch(settings, node_id, commands, reports, listener.fileno(), bootstrap_address)
             stdin.write(msgspec.json.encode(launch))
         self.send(EngineCommand())
+
+    @property
+    def stalled(self) -> bool:
+        return self._silent_s > STALLED_AFTER_S
 
     def send(self, command: EngineCommand) -> None:
         self._commands.send(command.SerializeToString())

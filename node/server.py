@@ -2,8 +2,9 @@
 
 import asyncio
 import logging
-from contextlib import closing
+from contextlib import closing, suppress
 from functools import partial
+from typing import Any
 
 from prometheus_client import CollectorRegistry
 
@@ -13,13 +14,17 @@ from baton.cluster.introspection import Health
 from baton.cluster.membership import Membership, new_member, open_membership
 from baton.cluster.metrics import serve_metrics
 from baton.cluster.process import run_service
+from baton.cluster.secret import cluster_secret
 from baton.cluster.settings import Settings
+from baton.cluster.tls import mutual_tls
 from baton.node.engine_process import EngineLost, EngineProcess
 from baton.node.metrics import LoadCollector
 from baton.node.service import NodeService
 from baton.proto import node_pb2, node_pb2_grpc
-from baton.proto.cluster_pb2 import STATE_DRAINING, STATE_READY, STATE_STARTING, Member, Role
+from baton.proto.cluster_pb2 import STATE_DRAINING, STATE_PAUSED, STATE_READY, STATE_STARTING, Member, Role
 
+HEALTH_INTERVAL_S = 0.5
+DRAIN_POLL_S = 0.05
 FLUSH_TIMEOUT_S = 2.0
 
 log = logging.getLogger(__name__)
@@ -34,7 +39,8 @@ def serve(settings: Settings, role: Role) -> None:
 
 
 async def _serve(settings: Settings, role: Role, stop: asyncio.Event) -> None:
-    server, port = new_server(settings.host, settings.node_port)
+    secret = cluster_secret(settings)
+    server, port = new_server(settings.host, settings.node_port, mutual_tls(settings))
     listener = listen(settings.host, settings.bootstrap_port)
     registry, collector = CollectorRegistry(), LoadCollector()
     registry.register(collector)
@@ -45,11 +51,11 @@ async def _serve(settings: Settings, role: Role, stop: asyncio.Event) -> None:
     with closing(EngineProcess(settings, member.id, listener, join_address(host, listener.getsockname()[1]))) as engine:
         async with open_membership(settings) as membership:
             health = Health(server, node_pb2.DESCRIPTOR.services_by_name["Node"])
-            node = _Node(member, engine, membership, collector)
+            node = _Node(member, secret, engine, membership, collector)
             node_pb2_grpc.add_NodeServicer_to_server(node.service, server)
             await health.set_serving(False)
             await server.start()
-            node.announce()
+            membership.announce(member)
             work = (engine.read_reports(node.on_report), engine.watch(), node.live(stop, health))
             tasks = [asyncio.create_task(coroutine) for coroutine in work]
             try:
@@ -65,51 +71,51 @@ async def _serve(settings: Settings, role: Role, stop: asyncio.Event) -> None:
 class _Node:
     """Keeps the node's record in step with its engine, from starting to drained."""
 
-    def __init__(self, member: Member, engine: EngineProcess, membership: Membership, collector: LoadCollector) -> None:
-        self.service = NodeService(member, engine.send)
+    def __init__(
+        self, member: Member, secret: str, engine: EngineProcess, membership: Membership, collector: LoadCollector
+    ) -> None:
+        self.service = NodeService(member, secret, engine.send)
         self._member = member
         self._engine = engine
         self._membership = membership
         self._collector = collector
-        self._ready = asyncio.Event()
         self._drained = asyncio.Event()
 
     async def live(self, stop: asyncio.Event, health: Health) -> None:
-        waits = [asyncio.create_task(event.wait()) for event in (stop, self._ready)]
-        await asyncio.wait(waits, return_when=asyncio.FIRST_COMPLETED)
-        if not self._ready.is_set():
+        while not stop.is_set():
+            if self._member.state != STATE_STARTING:
+                # A step loop that has gone quiet gets no new work, while the watchdog makes up its mind.
+                self._update(state=STATE_PAUSED if self._engine.stalled else STATE_READY)
+                await health.set_serving(not self._engine.stalled)
+            with suppress(TimeoutError):
+                await asyncio.wait_for(stop.wait(), HEALTH_INTERVAL_S)
+        if self._member.state == STATE_STARTING:
             return
-        await health.set_serving(True)
-        await stop.wait()
         log.info("draining")
+        self._update(state=STATE_DRAINING)
         await health.set_serving(False)
-        self._member.state = STATE_DRAINING
-        self.announce()
+        while self.service.holders:
+            await asyncio.sleep(DRAIN_POLL_S)
         self._engine.send(node_pb2.EngineCommand(drain=True))
         await self._drained.wait()
 
     def on_report(self, report: node_pb2.EngineReport) -> None:
-        member = self._member
         self.service.relay(report)
-        changed = member.state == STATE_STARTING
-        if changed:
-            member.progress = report.progress
+        if report.progress:
+            self._update(progress=report.progress)
         if report.HasField("capacity"):
-            member.capacity.CopyFrom(report.capacity)
-            member.state = STATE_READY
-            self._ready.set()
-            log.info(
-                "%s is ready on %s, with KV for %d tokens", member.id, member.capacity.device, member.capacity.kv_tokens
-            )
-        if report.HasField("load") and report.load != member.load:
-            member.load.CopyFrom(report.load)
+            capacity = report.capacity
+            self._update(capacity=capacity, load=report.load, state=STATE_READY, progress="")
+            log.info("%s is ready on %s, with KV for %d tokens", self._member.id, capacity.device, capacity.kv_tokens)
+        if report.HasField("load"):
+            self._update(load=report.load)
             self._collector.load = report.load
-            changed = True
-        if changed:
-            self.announce()
         if report.drained:
             self._drained.set()
 
-    def announce(self) -> None:
-        self._membership.announce(self._member)
-        self.service.broadcast_member()
+    def _update(self, **changes: Any) -> None:
+        if any(getattr(self._member, name) != value for name, value in changes.items()):
+            # A new message each time, since one that is written to in place never gives memory back.
+            self._member = Member(**{field.name: value for field, value in self._member.ListFields()} | changes)
+            self._membership.announce(self._member)
+            self.service.broadcast(self._member)

@@ -5,36 +5,36 @@ from collections.abc import AsyncIterator, Callable
 
 import grpc
 
+from baton.cluster.channels import serve_stream
 from baton.cluster.outgoing import Outgoing
+from baton.cluster.secret import WRONG_SECRET, Handshake
 from baton.proto.cluster_pb2 import Member
 from baton.proto.node_pb2 import EngineCommand, EngineReport, NodeFrame, RouterFrame
 from baton.proto.node_pb2_grpc import NodeServicer
 
+GREETING_TIMEOUT_S = 10.0
+
 
 class NodeService(NodeServicer):
-    def __init__(self, member: Member, command: Callable[[EngineCommand], None]) -> None:
+    def __init__(self, member: Member, secret: str, command: Callable[[EngineCommand], None]) -> None:
         self._member = member
+        self._secret = secret
         self._command = command
         self._streams: dict[str, Outgoing[NodeFrame]] = {}
+        # Routers that may still have work for this node.
+        self.holders: set[str] = set()
 
-    async def Attach(
-        self, frames: AsyncIterator[RouterFrame], context: grpc.aio.ServicerContext
-    ) -> AsyncIterator[NodeFrame]:
-        greeting = await anext(frames, RouterFrame())
-        if not greeting.router_id or greeting.node_id != self._member.id:
-            await context.abort(grpc.StatusCode.INVALID_ARGUMENT, "the first frame must name its router and this node")
-        router_id = greeting.router_id
+    async def Attach(self, frames: AsyncIterator[RouterFrame], context: grpc.aio.ServicerContext) -> None:
+        router_id = await self._greet(frames, context)
         # A router may know before we do that its last stream is dead.
         if router_id in self._streams:
             self._detach(router_id)
         stream = self._streams[router_id] = Outgoing(NodeFrame)
         stream.message().member.CopyFrom(self._member)
-        reader = asyncio.create_task(self._forward(frames, router_id, stream))
+        self.holders.add(router_id)
         try:
-            async for frame in stream:
-                yield frame
+            await serve_stream(context, self._forward(frames, router_id, stream), stream)
         finally:
-            reader.cancel()
             if self._streams.get(router_id) is stream:
                 self._detach(router_id)
 
@@ -43,22 +43,37 @@ class NodeService(NodeServicer):
             if (stream := self._streams.get(router_id)) is not None:
                 stream.message(len(frame.outputs)).MergeFrom(frame)
 
-    def broadcast_member(self) -> None:
+    def broadcast(self, member: Member) -> None:
+        self._member = member
         for stream in self._streams.values():
-            stream.message(0).member.CopyFrom(self._member)
+            stream.message().member.CopyFrom(member)
 
     def close(self) -> None:
         """Ends each stream once it has delivered what it holds."""
         for stream in self._streams.values():
             stream.close()
 
+    async def _greet(self, frames: AsyncIterator[RouterFrame], context: grpc.aio.ServicerContext) -> str:
+        handshake = Handshake(self._secret, self._member.id)
+        await context.write(NodeFrame(proof=handshake.challenge()))
+        greeting = await asyncio.wait_for(anext(frames, RouterFrame()), GREETING_TIMEOUT_S)
+        if not greeting.router_id or greeting.node_id != self._member.id:
+            await context.abort(grpc.StatusCode.NOT_FOUND, "the first frame must name its router and this node")
+        if not handshake.accepts("caller", greeting.proof):
+            await context.abort(grpc.StatusCode.UNAUTHENTICATED, WRONG_SECRET)
+        await context.write(NodeFrame(proof=handshake.prove("answerer", greeting.proof)))
+        return greeting.router_id
+
     async def _forward(self, frames: AsyncIterator[RouterFrame], router_id: str, stream: Outgoing[NodeFrame]) -> None:
         async for frame in frames:
             if self._streams.get(router_id) is not stream:
                 break
             self._command(EngineCommand(frame=frame))
+            if frame.released:
+                self.holders.discard(router_id)
         stream.close()
 
     def _detach(self, router_id: str) -> None:
         self._streams.pop(router_id).close()
+        self.holders.discard(router_id)
         self._command(EngineCommand(detach=router_id))

@@ -44,7 +44,8 @@ class Worker:
             self._expire(now)
         plan = self.engine.launch()
         if plan.revoked:
-            self.receiver.close(plan.revoked.attempt, Failure.CAUSE_RETURNED, "its reserved pages were needed")
+            for half in (self.sender, self.receiver):
+                half.close(plan.revoked.attempt, Failure.CAUSE_RETURNED, "its pages were needed")
         for sequence in plan.reserved:
             self.receiver.join(sequence, now)
 
@@ -84,8 +85,6 @@ class Worker:
             self._scheduler.submit(sequence)
 
     def _refusal(self, sequence: Sequence) -> Failure | None:
-        if self._draining:
-            return Failure(cause=Failure.CAUSE_RETURNED, message="the node is draining")
         pool = self._scheduler.pool
         limit = min(self._context_length, pool.total_pages * pool.page_size)
         # The last token is sampled but never computed, so it needs no position.
@@ -117,6 +116,7 @@ class Worker:
         for sequence in [sequence for sequence in self._scheduler.sequences.values() if sequence.deadline < now]:
             self._outbox.fail(sequence.job, Failure.CAUSE_EXPIRED, "the request's deadline has passed")
             self._cancel(sequence.attempt)
+        self.sender.renew_queued(now)
         self._close_rooms(lambda room: room.deadline < now, Failure.CAUSE_HANDOFF, "the hand-off timed out")
 
     def _close_rooms(self, chosen: Callable[[Room], bool], cause: Failure.Cause, message: str) -> None:

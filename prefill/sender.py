@@ -3,12 +3,14 @@
 from collections.abc import Callable
 
 from baton.bootstrap.leases import LEASE_SLOTS, Leases
-from baton.bootstrap.room import Link, Room, close_frame, tokens_digest
+from baton.bootstrap.room import OPEN_TIMEOUT_S, Link, Room, close_frame, tokens_digest
 from baton.engine.core.plan import Span
 from baton.engine.core.scheduler import Scheduler
 from baton.engine.core.sequence import Sequence
 from baton.proto.bootstrap_pb2 import Commit, Join, Pages, RoomFrame
 from baton.proto.node_pb2 import Failure, Output
+
+RENEW_INTERVAL_S = 30.0
 
 
 class Sender:
@@ -24,7 +26,7 @@ class Sender:
         job = join.job
         if job.attempt in self.rooms:
             return
-        sequence = Sequence(job, now, pause_after_first=True)
+        sequence = Sequence(job, now, for_peer=True)
         refusal = self._refusal(sequence)
         if len(self.rooms) >= LEASE_SLOTS:
             refusal = Failure(cause=Failure.CAUSE_HANDOFF, message=f"{LEASE_SLOTS} rooms are open already")
@@ -58,6 +60,12 @@ class Sender:
     def commit(self, sequence: Sequence, first: Output, now: float) -> None:
         commit = Commit(tokens_digest=tokens_digest(sequence.tokens[:-1]), first=first)
         self._send(self.rooms[sequence.attempt], RoomFrame(attempt=sequence.attempt, commit=commit), now)
+
+    def renew_queued(self, now: float) -> None:
+        """A long queue is no fault, so it must not let a room run out."""
+        for attempt, room in self.rooms.items():
+            if room.commit is None and room.deadline - now < OPEN_TIMEOUT_S - RENEW_INTERVAL_S:
+                self._send(room, RoomFrame(attempt=attempt, queued=True), now)
 
     def close(self, attempt: int, cause: Failure.Cause = Failure.CAUSE_UNSPECIFIED, message: str = "") -> None:
         """The one release, safe to call twice. With a cause, the receiver is told, and passes it on to the router."""

@@ -26,29 +26,29 @@ from baton.proto import cluster_pb2 as baton_dot_proto_dot_cluster__pb2
 from baton.proto import node_pb2 as baton_dot_proto_dot_node__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1b\x62\x61ton/proto/bootstrap.proto\x12\x08\x62\x61ton.v1\x1a\x19\x62\x61ton/proto/cluster.proto\x1a\x16\x62\x61ton/proto/node.proto\"y\n\x05Hello\x12\x0f\n\x07node_id\x18\x01 \x01(\t\x12\x0f\n\x07peer_id\x18\x02 \x01(\t\x12*\n\x0b\x66ingerprint\x18\x03 \x01(\x0b\x32\x15.baton.v1.Fingerprint\x12\x0f\n\x07link_id\x18\x04 \x01(\x06\x12\x11\n\ttransport\x18\x05 \x01(\t\"R\n\x07Welcome\x12\x0f\n\x07refusal\x18\x01 \x01(\t\x12\x12\n\ntransports\x18\x02 \x03(\t\x12\"\n\x04pool\x18\x03 \x01(\x0b\x32\x14.baton.v1.SharedPool\"~\n\nSharedPool\x12\x0c\n\x04host\x18\x01 \x01(\t\x12\x13\n\x0bleases_path\x18\x02 \x01(\t\x12\r\n\x05pages\x18\x03 \x01(\r\x12\x0e\n\x04path\x18\x04 \x01(\tH\x00\x12$\n\x04\x63uda\x18\x05 \x01(\x0b\x32\x14.baton.v1.CudaMemoryH\x00\x42\x08\n\x06memory\"0\n\nCudaMemory\x12\x12\n\nipc_handle\x18\x01 \x01(\x0c\x12\x0e\n\x06offset\x18\x02 \x01(\x04\"\xac\x01\n\tRoomFrame\x12\x0f\n\x07\x61ttempt\x18\x01 \x01(\x06\x12\x1e\n\x04join\x18\x02 \x01(\x0b\x32\x0e.baton.v1.JoinH\x00\x12 \n\x05pages\x18\x03 \x01(\x0b\x32\x0f.baton.v1.PagesH\x00\x12\"\n\x06\x63ommit\x18\x04 \x01(\x0b\x32\x10.baton.v1.CommitH\x00\x12 \n\x05\x63lose\x18\x05 \x01(\x0b\x32\x0f.baton.v1.CloseH\x00\x42\x06\n\x04\x62ody\"6\n\x04Join\x12\x1a\n\x03job\x18\x01 \x01(\x0b\x32\r.baton.v1.Job\x12\x12\n\nfirst_page\x18\x02 \x01(\r\"q\n\x05Pages\x12\x12\n\nfirst_page\x18\x01 \x01(\r\x12\x14\n\x0csource_pages\x18\x02 \x03(\r\x12\r\n\x05lease\x18\x03 \x01(\x04\x12\x15\n\rpayload_bytes\x18\x04 \x01(\x04\x12\x18\n\x10payload_checksum\x18\x05 \x01(\x06\"@\n\x06\x43ommit\x12\x15\n\rtokens_digest\x18\x01 \x01(\x0c\x12\x1f\n\x05\x66irst\x18\x02 \x01(\x0b\x32\x10.baton.v1.Output\"@\n\x05\x43lose\x12&\n\x05\x63\x61use\x18\x01 \x01(\x0e\x32\x17.baton.v1.Failure.Cause\x12\x0f\n\x07message\x18\x02 \x01(\tb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1b\x62\x61ton/proto/bootstrap.proto\x12\x08\x62\x61ton.v1\x1a\x19\x62\x61ton/proto/cluster.proto\x1a\x16\x62\x61ton/proto/node.proto\"\x99\x01\n\x05Hello\x12\x0f\n\x07node_id\x18\x01 \x01(\t\x12\x0f\n\x07peer_id\x18\x02 \x01(\t\x12*\n\x0b\x66ingerprint\x18\x03 \x01(\x0b\x32\x15.baton.v1.Fingerprint\x12\x0f\n\x07link_id\x18\x04 \x01(\x06\x12\x11\n\ttransport\x18\x05 \x01(\t\x12\x1e\n\x05proof\x18\x06 \x01(\x0b\x32\x0f.baton.v1.Proof\"r\n\x07Welcome\x12\x0f\n\x07refusal\x18\x01 \x01(\t\x12\x12\n\ntransports\x18\x02 \x03(\t\x12\"\n\x04pool\x18\x03 \x01(\x0b\x32\x14.baton.v1.SharedPool\x12\x1e\n\x05proof\x18\x04 \x01(\x0b\x32\x0f.baton.v1.Proof\"~\n\nSharedPool\x12\x0c\n\x04host\x18\x01 \x01(\t\x12\x13\n\x0bleases_path\x18\x02 \x01(\t\x12\r\n\x05pages\x18\x03 \x01(\r\x12\x0e\n\x04path\x18\x04 \x01(\tH\x00\x12$\n\x04\x63uda\x18\x05 \x01(\x0b\x32\x14.baton.v1.CudaMemoryH\x00\x42\x08\n\x06memory\"0\n\nCudaMemory\x12\x12\n\nipc_handle\x18\x01 \x01(\x0c\x12\x0e\n\x06offset\x18\x02 \x01(\x04\"\xbe\x01\n\tRoomFrame\x12\x0f\n\x07\x61ttempt\x18\x01 \x01(\x06\x12\x1e\n\x04join\x18\x02 \x01(\x0b\x32\x0e.baton.v1.JoinH\x00\x12 \n\x05pages\x18\x03 \x01(\x0b\x32\x0f.baton.v1.PagesH\x00\x12\"\n\x06\x63ommit\x18\x04 \x01(\x0b\x32\x10.baton.v1.CommitH\x00\x12 \n\x05\x63lose\x18\x05 \x01(\x0b\x32\x0f.baton.v1.CloseH\x00\x12\x10\n\x06queued\x18\x06 \x01(\x08H\x00\x42\x06\n\x04\x62ody\"6\n\x04Join\x12\x1a\n\x03job\x18\x01 \x01(\x0b\x32\r.baton.v1.Job\x12\x12\n\nfirst_page\x18\x02 \x01(\r\"q\n\x05Pages\x12\x12\n\nfirst_page\x18\x01 \x01(\r\x12\x14\n\x0csource_pages\x18\x02 \x03(\r\x12\r\n\x05lease\x18\x03 \x01(\x04\x12\x15\n\rpayload_bytes\x18\x04 \x01(\x04\x12\x18\n\x10payload_checksum\x18\x05 \x01(\x06\"@\n\x06\x43ommit\x12\x15\n\rtokens_digest\x18\x01 \x01(\x0c\x12\x1f\n\x05\x66irst\x18\x02 \x01(\x0b\x32\x10.baton.v1.Output\"@\n\x05\x43lose\x12&\n\x05\x63\x61use\x18\x01 \x01(\x0e\x32\x17.baton.v1.Failure.Cause\x12\x0f\n\x07message\x18\x02 \x01(\tb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'baton.proto.bootstrap_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_HELLO']._serialized_start=92
-  _globals['_HELLO']._serialized_end=213
-  _globals['_WELCOME']._serialized_start=215
-  _globals['_WELCOME']._serialized_end=297
-  _globals['_SHAREDPOOL']._serialized_start=299
-  _globals['_SHAREDPOOL']._serialized_end=425
-  _globals['_CUDAMEMORY']._serialized_start=427
-  _globals['_CUDAMEMORY']._serialized_end=475
-  _globals['_ROOMFRAME']._serialized_start=478
-  _globals['_ROOMFRAME']._serialized_end=650
-  _globals['_JOIN']._serialized_start=652
-  _globals['_JOIN']._serialized_end=706
-  _globals['_PAGES']._serialized_start=708
-  _globals['_PAGES']._serialized_end=821
-  _globals['_COMMIT']._serialized_start=823
-  _globals['_COMMIT']._serialized_end=887
-  _globals['_CLOSE']._serialized_start=889
-  _globals['_CLOSE']._serialized_end=953
+  _globals['_HELLO']._serialized_start=93
+  _globals['_HELLO']._serialized_end=246
+  _globals['_WELCOME']._serialized_start=248
+  _globals['_WELCOME']._serialized_end=362
+  _globals['_SHAREDPOOL']._serialized_start=364
+  _globals['_SHAREDPOOL']._serialized_end=490
+  _globals['_CUDAMEMORY']._serialized_start=492
+  _globals['_CUDAMEMORY']._serialized_end=540
+  _globals['_ROOMFRAME']._serialized_start=543
+  _globals['_ROOMFRAME']._serialized_end=733
+  _globals['_JOIN']._serialized_start=735
+  _globals['_JOIN']._serialized_end=789
+  _globals['_PAGES']._serialized_start=791
+  _globals['_PAGES']._serialized_end=904
+  _globals['_COMMIT']._serialized_start=906
+  _globals['_COMMIT']._serialized_end=970
+  _globals['_CLOSE']._serialized_start=972
+  _globals['_CLOSE']._serialized_end=1036
 # @@protoc_insertion_point(module_scope)

@@ -9,28 +9,32 @@ from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class Hello(_message.Message):
-    __slots__ = ("node_id", "peer_id", "fingerprint", "link_id", "transport")
+    __slots__ = ("node_id", "peer_id", "fingerprint", "link_id", "transport", "proof")
     NODE_ID_FIELD_NUMBER: _ClassVar[int]
     PEER_ID_FIELD_NUMBER: _ClassVar[int]
     FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
     LINK_ID_FIELD_NUMBER: _ClassVar[int]
     TRANSPORT_FIELD_NUMBER: _ClassVar[int]
+    PROOF_FIELD_NUMBER: _ClassVar[int]
     node_id: str
     peer_id: str
     fingerprint: _cluster_pb2.Fingerprint
     link_id: int
     transport: str
-    def __init__(self, node_id: _Optional[str] = ..., peer_id: _Optional[str] = ..., fingerprint: _Optional[_Union[_cluster_pb2.Fingerprint, _Mapping]] = ..., link_id: _Optional[int] = ..., transport: _Optional[str] = ...) -> None: ...
+    proof: _cluster_pb2.Proof
+    def __init__(self, node_id: _Optional[str] = ..., peer_id: _Optional[str] = ..., fingerprint: _Optional[_Union[_cluster_pb2.Fingerprint, _Mapping]] = ..., link_id: _Optional[int] = ..., transport: _Optional[str] = ..., proof: _Optional[_Union[_cluster_pb2.Proof, _Mapping]] = ...) -> None: ...
 
 class Welcome(_message.Message):
-    __slots__ = ("refusal", "transports", "pool")
+    __slots__ = ("refusal", "transports", "pool", "proof")
     REFUSAL_FIELD_NUMBER: _ClassVar[int]
     TRANSPORTS_FIELD_NUMBER: _ClassVar[int]
     POOL_FIELD_NUMBER: _ClassVar[int]
+    PROOF_FIELD_NUMBER: _ClassVar[int]
     refusal: str
     transports: _containers.RepeatedScalarFieldContainer[str]
     pool: SharedPool
-    def __init__(self, refusal: _Optional[str] = ..., transports: _Optional[_Iterable[str]] = ..., pool: _Optional[_Union[SharedPool, _Mapping]] = ...) -> None: ...
+    proof: _cluster_pb2.Proof
+    def __init__(self, refusal: _Optional[str] = ..., transports: _Optional[_Iterable[str]] = ..., pool: _Optional[_Union[SharedPool, _Mapping]] = ..., proof: _Optional[_Union[_cluster_pb2.Proof, _Mapping]] = ...) -> None: ...
 
 class SharedPool(_message.Message):
     __slots__ = ("host", "leases_path", "pages", "path", "cuda")
@@ -55,18 +59,20 @@ class CudaMemory(_message.Message):
     def __init__(self, ipc_handle: _Optional[bytes] = ..., offset: _Optional[int] = ...) -> None: ...
 
 class RoomFrame(_message.Message):
-    __slots__ = ("attempt", "join", "pages", "commit", "close")
+    __slots__ = ("attempt", "join", "pages", "commit", "close", "queued")
     ATTEMPT_FIELD_NUMBER: _ClassVar[int]
     JOIN_FIELD_NUMBER: _ClassVar[int]
     PAGES_FIELD_NUMBER: _ClassVar[int]
     COMMIT_FIELD_NUMBER: _ClassVar[int]
     CLOSE_FIELD_NUMBER: _ClassVar[int]
+    QUEUED_FIELD_NUMBER: _ClassVar[int]
     attempt: int
     join: Join
     pages: Pages
     commit: Commit
     close: Close
-    def __init__(self, attempt: _Optional[int] = ..., join: _Optional[_Union[Join, _Mapping]] = ..., pages: _Optional[_Union[Pages, _Mapping]] = ..., commit: _Optional[_Union[Commit, _Mapping]] = ..., close: _Optional[_Union[Close, _Mapping]] = ...) -> None: ...
+    queued: bool
+    def __init__(self, attempt: _Optional[int] = ..., join: _Optional[_Union[Join, _Mapping]] = ..., pages: _Optional[_Union[Pages, _Mapping]] = ..., commit: _Optional[_Union[Commit, _Mapping]] = ..., close: _Optional[_Union[Close, _Mapping]] = ..., queued: _Optional[bool] = ...) -> None: ...
 
 class Join(_message.Message):
     __slots__ = ("job", "first_page")

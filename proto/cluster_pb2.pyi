@@ -56,6 +56,14 @@ class Member(_message.Message):
     progress: str
     def __init__(self, id: _Optional[str] = ..., role: _Optional[_Union[Role, str]] = ..., state: _Optional[_Union[State, str]] = ..., host: _Optional[str] = ..., pid: _Optional[int] = ..., address: _Optional[str] = ..., metrics_address: _Optional[str] = ..., capacity: _Optional[_Union[Capacity, _Mapping]] = ..., load: _Optional[_Union[Load, _Mapping]] = ..., progress: _Optional[str] = ...) -> None: ...
 
+class Proof(_message.Message):
+    __slots__ = ("nonce", "mac")
+    NONCE_FIELD_NUMBER: _ClassVar[int]
+    MAC_FIELD_NUMBER: _ClassVar[int]
+    nonce: bytes
+    mac: bytes
+    def __init__(self, nonce: _Optional[bytes] = ..., mac: _Optional[bytes] = ...) -> None: ...
+
 class Capacity(_message.Message):
     __slots__ = ("fingerprint", "bootstrap_address", "vocab_size", "context_length", "kv_tokens", "max_running_requests", "ranks", "computes_prompts", "device", "weight_bytes", "kv_bytes_per_token")
     FINGERPRINT_FIELD_NUMBER: _ClassVar[int]

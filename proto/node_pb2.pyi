@@ -10,16 +10,20 @@ from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class RouterFrame(_message.Message):
-    __slots__ = ("router_id", "node_id", "jobs", "cancels")
+    __slots__ = ("router_id", "node_id", "jobs", "cancels", "released", "proof")
     ROUTER_ID_FIELD_NUMBER: _ClassVar[int]
     NODE_ID_FIELD_NUMBER: _ClassVar[int]
     JOBS_FIELD_NUMBER: _ClassVar[int]
     CANCELS_FIELD_NUMBER: _ClassVar[int]
+    RELEASED_FIELD_NUMBER: _ClassVar[int]
+    PROOF_FIELD_NUMBER: _ClassVar[int]
     router_id: str
     node_id: str
     jobs: _containers.RepeatedCompositeFieldContainer[Job]
     cancels: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, router_id: _Optional[str] = ..., node_id: _Optional[str] = ..., jobs: _Optional[_Iterable[_Union[Job, _Mapping]]] = ..., cancels: _Optional[_Iterable[int]] = ...) -> None: ...
+    released: bool
+    proof: _cluster_pb2.Proof
+    def __init__(self, router_id: _Optional[str] = ..., node_id: _Optional[str] = ..., jobs: _Optional[_Iterable[_Union[Job, _Mapping]]] = ..., cancels: _Optional[_Iterable[int]] = ..., released: _Optional[bool] = ..., proof: _Optional[_Union[_cluster_pb2.Proof, _Mapping]] = ...) -> None: ...
 
 class Job(_message.Message):
     __slots__ = ("attempt", "router_id", "tokens", "prompt_length", "max_length", "stop_token_ids", "sampling", "cache_namespace", "priority", "age_s", "timeout_s", "prefill")
@@ -82,14 +86,16 @@ class Sampling(_message.Message):
     def __init__(self, temperature: _Optional[float] = ..., top_p: _Optional[float] = ..., top_k: _Optional[int] = ..., min_p: _Optional[float] = ..., seed: _Optional[int] = ..., presence_penalty: _Optional[float] = ..., frequency_penalty: _Optional[float] = ..., repetition_penalty: _Optional[float] = ..., logprobs: _Optional[bool] = ..., top_logprobs: _Optional[int] = ...) -> None: ...
 
 class NodeFrame(_message.Message):
-    __slots__ = ("outputs", "failures", "member")
+    __slots__ = ("outputs", "failures", "member", "proof")
     OUTPUTS_FIELD_NUMBER: _ClassVar[int]
     FAILURES_FIELD_NUMBER: _ClassVar[int]
     MEMBER_FIELD_NUMBER: _ClassVar[int]
+    PROOF_FIELD_NUMBER: _ClassVar[int]
     outputs: _containers.RepeatedCompositeFieldContainer[Output]
     failures: _containers.RepeatedCompositeFieldContainer[Failure]
     member: _cluster_pb2.Member
-    def __init__(self, outputs: _Optional[_Iterable[_Union[Output, _Mapping]]] = ..., failures: _Optional[_Iterable[_Union[Failure, _Mapping]]] = ..., member: _Optional[_Union[_cluster_pb2.Member, _Mapping]] = ...) -> None: ...
+    proof: _cluster_pb2.Proof
+    def __init__(self, outputs: _Optional[_Iterable[_Union[Output, _Mapping]]] = ..., failures: _Optional[_Iterable[_Union[Failure, _Mapping]]] = ..., member: _Optional[_Union[_cluster_pb2.Member, _Mapping]] = ..., proof: _Optional[_Union[_cluster_pb2.Proof, _Mapping]] = ...) -> None: ...
 
 class Output(_message.Message):
     __slots__ = ("attempt", "position", "token", "logprob", "top_tokens", "top_logprobs", "finish", "cached_tokens")

@@ -45,8 +45,9 @@ class Admission:
 
     def limits(self) -> Limits | None:
         """Those of the roomiest decode node, or the last known ones while there is none."""
-        if node := max(self._dispatcher.fleet.ready(ROLE_DECODE), key=lambda node: node.max_length, default=None):
-            self._limits = Limits(node.capacity.vocab_size, node.capacity.context_length, node.capacity.kv_tokens)
+        if nodes := sorted(self._dispatcher.fleet.ready(ROLE_DECODE), key=lambda node: node.max_length):
+            most = nodes[-1].capacity
+            self._limits = Limits(most.vocab_size, most.context_length, most.kv_tokens, nodes[0].max_length)
         return self._limits
 
     def start(

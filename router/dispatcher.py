@@ -6,10 +6,11 @@ Failover, drain and a revoked reservation are all the same move. No I/O happens 
 import logging
 from collections import Counter
 from collections.abc import Callable
+from functools import partial
 
 from baton.cluster.errors import RequestError
 from baton.proto import inference_pb2 as pb
-from baton.proto.cluster_pb2 import ROLE_DECODE, ROLE_PREFILL, STATE_DRAINING, STATE_READY, Member
+from baton.proto.cluster_pb2 import ROLE_DECODE, ROLE_PREFILL, STATE_READY, Member
 from baton.proto.node_pb2 import Failure, NodeFrame, Output
 from baton.router.journal import Journal
 from baton.router.placement import Fleet, NodeLink, NodeView, Placement
@@ -61,6 +62,7 @@ class Dispatcher:
             return
         for other in self.fleet.nodes.values():
             other.bans.pop(node_id, None)
+            other.refusals.pop(node_id, None)
         for journal in self._journals_on(node):
             self._fail_over(journal, node_id, f"{node_id} was lost", now)
 
@@ -71,7 +73,7 @@ class Dispatcher:
                 del self._unplaced[journal]
             elif now - since >= self._node_wait_s:
                 self._fail(journal, self.no_node_error())
-        for node in [node for node in self.fleet.nodes.values() if node.member.state == STATE_DRAINING]:
+        for node in [node for node in self.fleet.nodes.values() if node.draining]:
             self._move_away(node, now)
 
     def no_node_error(self) -> RequestError:
@@ -121,13 +123,22 @@ class Dispatcher:
         if failure.cause == Failure.CAUSE_EXPIRED:
             self._fail(journal, RequestError(failure.message, code=pb.ERROR_CODE_DEADLINE_EXCEEDED))
         elif failure.cause == Failure.CAUSE_REFUSED:
-            self._fail(journal, RequestError(failure.message, code=pb.ERROR_CODE_UNAVAILABLE))
+            self._on_refusal(journal, placement, failure.message, now)
         elif failure.cause == Failure.CAUSE_RETURNED:
             self._place_again(journal, now)
         else:
             if placement.prefill and placement.prefill.id in self.fleet.nodes:
                 placement.runner.ban(placement.prefill.id, now)
             self._fail_over(journal, placement.computer.id, failure.message, now)
+
+    def _on_refusal(self, journal: Journal, placement: Placement, reason: str, now: float) -> None:
+        if placement.prefill:
+            if placement.prefill.id in self.fleet.nodes:
+                placement.runner.refusals[placement.prefill.id] = reason
+            self._end_attempt(journal)
+            if self._place(journal, now):
+                return
+        self._fail(journal, RequestError(reason, code=pb.ERROR_CODE_UNAVAILABLE))
 
     def _fail_over(self, journal: Journal, culprit: str, reason: str, now: float) -> None:
         culprits = journal.culprits
@@ -140,12 +151,17 @@ class Dispatcher:
             self._place_again(journal, now)
 
     def _move_away(self, node: NodeView, now: float) -> None:
-        """Leaves a draining node only what no peer of its role could take."""
+        """Leaves a draining node only what no peer of its role could take, and lets it go once it has nothing."""
         for journal in self._journals_on(node):
             placement = self._choose(journal, now)
-            if placement and any(peer.member.role == node.member.role for peer in placement.nodes):
+            if placement and any(
+                peer.member.role == node.member.role and not peer.draining for peer in placement.nodes
+            ):
                 self.counts["moves"] += 1
                 self._place_again(journal, now)
+        if not node.attempts and not node.released:
+            node.released = True
+            node.link.release()
 
     def _journals_on(self, node: NodeView) -> list[Journal]:
         return sorted((self._by_attempt[attempt] for attempt in node.attempts), key=lambda journal: journal.arrived)
@@ -156,10 +172,16 @@ class Dispatcher:
             self._unplaced[journal] = now
 
     def _choose(self, journal: Journal, now: float) -> Placement | None:
+        place = partial(self.fleet.place, len(journal.job.tokens), journal.job.max_length, now)
+        if (last := journal.last_placement) is None:
+            return place()
+        like = last.runner.capacity.fingerprint
+        # A draining node finishes what it has begun, if nobody else can.
+        reachable = (node for node in last.nodes if self.fleet.nodes.get(node.id) is node)
+        draining = [node for node in reachable if node.draining and not node.released]
+        placement = place(like) or place(like, draining)
         # An exact answer stays exact only on the same kind of node.
-        earlier = journal.last_placement.runner.capacity.fingerprint if journal.last_placement else None
-        like = earlier if earlier is not None and earlier.deterministic else None
-        return self.fleet.place(len(journal.job.tokens), journal.job.max_length, now, like)
+        return placement or (None if like.deterministic else place())
 
     def _place(self, journal: Journal, now: float) -> bool:
         if (placement := self._choose(journal, now)) is None:

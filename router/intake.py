@@ -30,6 +30,8 @@ class Limits:
     vocab_size: int
     context_length: int
     kv_tokens: int
+    # What even the smallest node holds. A reply with no limit of its own stops there, so that any node can serve it.
+    common_length: int = 0
 
     @property
     def max_length(self) -> int:
@@ -140,7 +142,8 @@ class Intake:
             rid = request.rid or secrets.token_hex(16)
             # 53 bits survive a JSON reader that has only doubles.
             seed = params.seed if params.HasField("seed") else secrets.randbits(53)
-            max_new_tokens = params.max_new_tokens if params.HasField("max_new_tokens") else room
+            default = limits.common_length - prompt_tokens if limits.common_length > prompt_tokens else room
+            max_new_tokens = params.max_new_tokens if params.HasField("max_new_tokens") else default
         if max_new_tokens > room:
             total = prompt_tokens + max_new_tokens
             size = f"the prompt's {prompt_tokens} tokens and {max_new_tokens} new tokens make {total}"

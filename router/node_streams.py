@@ -9,8 +9,10 @@ import grpc
 from baton.cluster.channels import open_channel
 from baton.cluster.membership import Membership
 from baton.cluster.outgoing import Outgoing
+from baton.cluster.secret import Handshake
+from baton.cluster.tls import MutualTls
 from baton.proto.cluster_pb2 import ROLE_DECODE, ROLE_PREFILL
-from baton.proto.node_pb2 import Job, RouterFrame
+from baton.proto.node_pb2 import Job, NodeFrame, RouterFrame
 from baton.proto.node_pb2_grpc import NodeStub
 from baton.router.dispatcher import Dispatcher
 
@@ -20,9 +22,8 @@ log = logging.getLogger(__name__)
 
 
 class _Link:
-    def __init__(self, router_id: str, node_id: str) -> None:
+    def __init__(self) -> None:
         self.frames = Outgoing(RouterFrame)
-        self.frames.message().MergeFrom(RouterFrame(router_id=router_id, node_id=node_id))
 
     def submit(self, job: Job) -> None:
         self.frames.message(len(job.tokens)).jobs.append(job)
@@ -30,9 +31,16 @@ class _Link:
     def cancel(self, attempt: int) -> None:
         self.frames.message().cancels.append(attempt)
 
+    def release(self) -> None:
+        self.frames.message().released = True
+
 
 class NodeStreams:
-    def __init__(self, router_id: str, membership: Membership, dispatcher: Dispatcher) -> None:
+    def __init__(
+        self, router_id: str, membership: Membership, dispatcher: Dispatcher, secret: str, tls: MutualTls | None
+    ) -> None:
+        self._secret = secret
+        self._tls = tls
         self._router_id = router_id
         self._membership = membership
         self._dispatcher = dispatcher
@@ -53,27 +61,38 @@ class NodeStreams:
 
     async def _stay_attached(self, node_id: str, address: str) -> None:
         try:
-            async with open_channel(address) as channel:
+            async with open_channel(address, self._tls) as channel:
+                level = logging.WARNING
                 while node_id in self._membership.members:
-                    await self._attach(node_id, NodeStub(channel))
+                    reason = await self._attach(node_id, NodeStub(channel))
+                    if node := self._dispatcher.fleet.nodes.get(node_id):
+                        level = logging.INFO if node.released else logging.WARNING
+                    log.log(level, "no stream to %s: %s", node_id, reason)
+                    level = logging.DEBUG  # once is enough
+                    self._dispatcher.on_node_lost(node_id, time.monotonic())
                     await asyncio.sleep(REDIAL_DELAY_S)
         finally:
             del self._tasks[node_id]
         self._call_newcomers()  # it may have come back while the channel was closing
 
-    async def _attach(self, node_id: str, stub: NodeStub) -> None:
-        link, reason = _Link(self._router_id, node_id), "it closed the stream"
+    async def _attach(self, node_id: str, stub: NodeStub) -> str:
+        """Serves one stream, and says why it ended."""
+        link, handshake = _Link(), Handshake(self._secret, node_id)
         call = stub.Attach(aiter(link.frames))
+        frames = aiter(call)
         try:
-            while (frame := await call.read()) is not grpc.aio.EOF:
+            proof = handshake.prove("caller", (await anext(frames, NodeFrame())).proof)
+            link.frames.message().MergeFrom(RouterFrame(router_id=self._router_id, node_id=node_id, proof=proof))
+            if not handshake.accepts("answerer", (await anext(frames, NodeFrame())).proof):
+                return "it did not prove the cluster's secret"
+            async for frame in frames:
                 self._dispatcher.on_frame(node_id, link, frame, time.monotonic())
+            return "it closed the stream"
         except grpc.aio.AioRpcError as error:
-            reason = error.details()
+            return str(error.details())
         except Exception:
-            log.exception("dropping the stream to %s", node_id)
+            log.exception("cannot handle a frame from %s", node_id)
+            return "the router dropped it"
         finally:
             call.cancel()
             link.frames.close()
-            if node := self._dispatcher.fleet.nodes.get(node_id):
-                log.log(logging.WARNING if node.attempts else logging.DEBUG, "lost %s: %s", node_id, reason)
-            self._dispatcher.on_node_lost(node_id, time.monotonic())

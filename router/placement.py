@@ -1,11 +1,20 @@
 """Which nodes serve an attempt, by their load reports and by what this router has sent them since."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
 from baton.cluster.fingerprint import describe_mismatch
-from baton.proto.cluster_pb2 import ROLE_DECODE, ROLE_PREFILL, STATE_READY, Capacity, Fingerprint, Member, Role
+from baton.proto.cluster_pb2 import (
+    ROLE_DECODE,
+    ROLE_PREFILL,
+    STATE_DRAINING,
+    STATE_READY,
+    Capacity,
+    Fingerprint,
+    Member,
+    Role,
+)
 from baton.proto.node_pb2 import Job
 
 FIRST_BAN_S = 1.0
@@ -16,6 +25,9 @@ class NodeLink(Protocol):
     def submit(self, job: Job) -> None: ...
 
     def cancel(self, attempt: int) -> None: ...
+
+    def release(self) -> None:
+        """Lets a draining node go."""
 
 
 class Ban(NamedTuple):
@@ -35,11 +47,15 @@ class NodeView:
         self.own_tokens = 0
         # Prefill nodes that this node failed to get pages from, by id.
         self.bans: dict[str, Ban] = {}
+        # And those that it can never get pages from, with the reason.
+        self.refusals: dict[str, str] = {}
+        self.released = False
         self.update(member)
 
     def update(self, member: Member) -> None:
         self.member = member
         self.capacity: Capacity = member.capacity
+        self.draining = member.state == STATE_DRAINING
         self.max_length = min(member.capacity.context_length, member.capacity.kv_tokens)
         # A report lags. So count our own work exactly, and take from the report only what other routers sent.
         load = member.load
@@ -74,7 +90,7 @@ class NodeView:
             self.bans[prefill_id] = Ban(now + length_s, length_s)
 
     def shuns(self, prefill_id: str, now: float) -> bool:
-        return prefill_id in self.bans and now < self.bans[prefill_id].until
+        return prefill_id in self.refusals or (prefill_id in self.bans and now < self.bans[prefill_id].until)
 
 
 @dataclass(frozen=True)
@@ -106,11 +122,17 @@ class Fleet:
             if member.role == role and member.state == STATE_READY and self._serves_our_model(node):
                 yield node
 
-    def place(self, length: int, max_length: int, now: float, like: Fingerprint | None = None) -> Placement | None:
-        """For `length` tokens that may grow to `max_length`, on nodes with the fingerprint `like` if one is given."""
+    def place(
+        self, length: int, max_length: int, now: float, like: Fingerprint | None = None, also: Sequence[NodeView] = ()
+    ) -> Placement | None:
+        """For `length` tokens that may grow to `max_length`.
+
+        It chooses among the ready nodes and `also`, and only those with the fingerprint `like` if there is one.
+        """
 
         def candidates(role: Role, needed: int) -> list[NodeView]:
-            fitting = (node for node in self.ready(role) if node.max_length >= needed)
+            nodes = (*self.ready(role), *(node for node in also if node.member.role == role))
+            fitting = (node for node in nodes if node.max_length >= needed)
             return [node for node in fitting if like is None or node.capacity.fingerprint == like]
 
         def prefill_cost(node: NodeView) -> tuple[int, ...]:
@@ -120,20 +142,21 @@ class Fleet:
             return not node.has_room(length), node.requests, node.queued_tokens, -node.member.load.kv_pages.free
 
         prefills = sorted(candidates(ROLE_PREFILL, length), key=prefill_cost)
-        if prefills and max_length == length + 1:
-            return Placement(prefills[0])  # one token needs no transfer
         decodes = sorted(candidates(ROLE_DECODE, max_length), key=decode_cost)
         for decode in decodes:
             for prefill in prefills:
                 if prefill.capacity.fingerprint == decode.capacity.fingerprint and not decode.shuns(prefill.id, now):
-                    return Placement(decode, prefill)
-        return next((Placement(decode) for decode in decodes if decode.capacity.computes_prompts), None)
+                    # One token needs no transfer.
+                    return Placement(prefill) if max_length == length + 1 else Placement(decode, prefill)
+        # A transport that was asked for and cannot work is an error to show, not one to compute around.
+        return next((Placement(node) for node in decodes if node.capacity.computes_prompts and not node.refusals), None)
 
     def mismatches(self, node: NodeView) -> Iterator[str]:
         """Why a ready node is of no use to this router, or to one of the other role."""
         if not self._serves_our_model(node):
             yield f"{node.id} serves another model than this router: their config.json files differ"
             return
+        yield from node.refusals.values()
         for other in self.ready(ROLE_PREFILL if node.member.role == ROLE_DECODE else ROLE_DECODE):
             if mismatch := describe_mismatch(node.capacity.fingerprint, other.capacity.fingerprint):
                 yield f"{node.id} cannot pair with {other.id}: {mismatch}"

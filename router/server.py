@@ -13,11 +13,14 @@ from prometheus_client import CollectorRegistry
 from baton.cluster.addresses import advertised_host, join_address
 from baton.cluster.channels import new_server
 from baton.cluster.introspection import Health
+from baton.cluster.keys import Keys
 from baton.cluster.membership import new_member, open_membership
 from baton.cluster.metrics import serve_metrics
 from baton.cluster.model_files import model_digest
 from baton.cluster.process import run_service
+from baton.cluster.secret import cluster_secret
 from baton.cluster.settings import Settings
+from baton.cluster.tls import mutual_tls
 from baton.proto import inference_pb2, inference_pb2_grpc
 from baton.proto.cluster_pb2 import ROLE_ROUTER, STATE_DRAINING, STATE_READY
 from baton.router.admission import Admission
@@ -25,6 +28,7 @@ from baton.router.dispatcher import Dispatcher
 from baton.router.intake import Intake
 from baton.router.metrics import RouterCollector
 from baton.router.node_streams import NodeStreams
+from baton.router.peers import Peers
 from baton.router.placement import Fleet
 from baton.router.service import InferenceService
 
@@ -40,7 +44,8 @@ def serve(settings: Settings) -> None:
 
 
 async def _serve(settings: Settings, stop: asyncio.Event) -> None:
-    server, port = new_server(settings.host, settings.grpc_port)
+    keys, secret, tls = Keys(settings.api_key, settings.admin_key), cluster_secret(settings), mutual_tls(settings)
+    server, port = new_server(settings.host, settings.grpc_port, tls)
     registry = CollectorRegistry()
     metrics_port = serve_metrics(settings.host, settings.metrics_port, registry)
     host = advertised_host(settings)
@@ -55,8 +60,8 @@ async def _serve(settings: Settings, stop: asyncio.Event) -> None:
     gc.freeze()
 
     async with open_membership(settings) as membership:
-        streams = NodeStreams(member.id, membership, dispatcher)
-        service = InferenceService(member, model_name, admission, fleet, membership)
+        streams = NodeStreams(member.id, membership, dispatcher, secret, tls)
+        service = InferenceService(member, model_name, keys, admission, fleet, Peers(member.id, membership, tls))
         inference_pb2_grpc.add_InferenceServicer_to_server(service, server)
         health = Health(server, inference_pb2.DESCRIPTOR.services_by_name["Inference"])
         await health.set_serving(False)

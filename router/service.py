@@ -1,25 +1,21 @@
 """The public gRPC API."""
 
-import asyncio
-import logging
 import time
 from collections.abc import AsyncIterator
 
 import grpc
 
-from baton.cluster.channels import open_channel
-from baton.cluster.membership import Membership
+from baton.cluster.channels import serve_stream
+from baton.cluster.errors import RequestError
+from baton.cluster.keys import Keys
 from baton.cluster.outgoing import Outgoing
 from baton.proto import inference_pb2 as pb
-from baton.proto.cluster_pb2 import ROLE_PREFILL, ROLE_ROUTER, STATE_STARTING, Member
-from baton.proto.inference_pb2_grpc import InferenceServicer, InferenceStub
+from baton.proto.cluster_pb2 import ROLE_PREFILL, STATE_STARTING, Member
+from baton.proto.inference_pb2_grpc import InferenceServicer
 from baton.router.admission import Admission
-from baton.router.open_request import OpenRequest
+from baton.router.multiplex import Multiplexed
+from baton.router.peers import Peers
 from baton.router.placement import Fleet
-
-# A stream with this many unread messages takes no new request, so a caller that never reads holds bounded memory.
-MAX_UNREAD_MESSAGES = 64
-PEER_TIMEOUT_S = 2.0
 
 STATUS_OF_ERROR = {
     pb.ERROR_CODE_INVALID_REQUEST: grpc.StatusCode.INVALID_ARGUMENT,
@@ -30,68 +26,30 @@ STATUS_OF_ERROR = {
     pb.ERROR_CODE_UNAVAILABLE: grpc.StatusCode.UNAVAILABLE,
     pb.ERROR_CODE_DRAINING: grpc.StatusCode.UNAVAILABLE,
     pb.ERROR_CODE_DEADLINE_EXCEEDED: grpc.StatusCode.DEADLINE_EXCEEDED,
+    pb.ERROR_CODE_UNAUTHENTICATED: grpc.StatusCode.UNAUTHENTICATED,
+    pb.ERROR_CODE_FORBIDDEN: grpc.StatusCode.PERMISSION_DENIED,
     pb.ERROR_CODE_INTERNAL: grpc.StatusCode.INTERNAL,
 }
-
-log = logging.getLogger(__name__)
-
-
-class _Multiplexed:
-    """One caller's stream of many requests. It ends when the caller has no more to send and all have ended."""
-
-    def __init__(self, admission: Admission) -> None:
-        self.events = Outgoing(pb.MultiplexResponse)
-        self._admission = admission
-        self._open: dict[int, OpenRequest] = {}
-        self._half_closed = False
-
-    async def read(self, messages: AsyncIterator[pb.MultiplexRequest]) -> None:
-        async for message in messages:
-            for start in message.starts:
-                self._cancel(start.tag)  # a tag that is used again must not orphan its first request
-                request = self._admission.start(start, self.events, self._on_end)
-                if not request.ended:
-                    self._open[start.tag] = request
-            for tag in message.cancels:
-                self._cancel(tag)
-            while len(self.events) > MAX_UNREAD_MESSAGES:
-                await asyncio.sleep(0.05)
-        self._half_closed = True
-        self._close_if_done()
-
-    def cancel_all(self) -> None:
-        for tag in list(self._open):
-            self._cancel(tag)
-
-    def _cancel(self, tag: int) -> None:
-        if request := self._open.get(tag):
-            request.end()
-
-    def _on_end(self, tag: int) -> None:
-        self._open.pop(tag, None)
-        self._close_if_done()
-
-    def _close_if_done(self) -> None:
-        if self._half_closed and not self._open:
-            self.events.close()
 
 
 class InferenceService(InferenceServicer):
     def __init__(
-        self, member: Member, model_name: str, admission: Admission, fleet: Fleet, membership: Membership
+        self, member: Member, model_name: str, keys: Keys, admission: Admission, fleet: Fleet, peers: Peers
     ) -> None:
         self._member = member
         self._model_name = model_name
         self._admission = admission
         self._fleet = fleet
-        self._membership = membership
+        self._keys = keys
+        self._peers = peers
         self._created = int(time.time())
-        self._streams: set[_Multiplexed] = set()
+        self._streams: set[Multiplexed] = set()
         self._has_been_ready = False
 
     async def Generate(
         self, request: pb.GenerateRequest, context: grpc.aio.ServicerContext
     ) -> AsyncIterator[pb.GenerateEvent]:
+        await self._authorize(context)
         events = Outgoing(pb.MultiplexResponse)
         start = pb.MultiplexRequest.Start(request=request, timeout_s=context.time_remaining())
         opened = self._admission.start(start, events, lambda _: events.close())
@@ -103,32 +61,28 @@ class InferenceService(InferenceServicer):
                 yield event
 
     async def Multiplex(self, messages: AsyncIterator[pb.MultiplexRequest], context: grpc.aio.ServicerContext) -> None:
-        stream = _Multiplexed(self._admission)
+        await self._authorize(context)
+        stream = Multiplexed(self._admission)
         self._streams.add(stream)
-        reader = asyncio.create_task(stream.read(messages))
         try:
-            await context.send_initial_metadata(())  # tells the caller that the stream is up
-            async for message in stream.events:
-                await context.write(message)
+            await serve_stream(context, stream.read(messages), stream.events)
         finally:
             self._streams.remove(stream)
-            reader.cancel()
             stream.cancel_all()
 
     async def Abort(self, request: pb.AbortRequest, context: grpc.aio.ServicerContext) -> pb.AbortResponse:
-        if request.abort_all:
-            await context.abort(grpc.StatusCode.PERMISSION_DENIED, "abort_all is an admin call, and those are off")
-        if not request.rid:
-            await context.abort(grpc.StatusCode.INVALID_ARGUMENT, "give the rid to abort")
-        aborted = self._admission.abort(request.rid)
+        authorization = await self._authorize(context, admin_call="abort_all" if request.abort_all else "")
+        if not (request.rid or request.abort_all):
+            await context.abort(grpc.StatusCode.INVALID_ARGUMENT, "give the rid to abort, or abort_all")
+        aborted = self._admission.abort(None if request.abort_all else request.rid)
         if not request.this_router_only:
-            request.this_router_only = True
-            aborted += sum(await asyncio.gather(*(_abort_on(peer, request) for peer in self._peers())))
+            aborted += await self._peers.abort(request, authorization)
         return pb.AbortResponse(aborted=aborted)
 
     async def ListModels(
         self, request: pb.ListModelsRequest, context: grpc.aio.ServicerContext
     ) -> pb.ListModelsResponse:
+        await self._authorize(context)
         model = pb.ListModelsResponse.Model(id=self._model_name, created=self._created)
         if limits := self._admission.limits():
             model.context_length, model.vocab_size = limits.context_length, limits.vocab_size
@@ -137,10 +91,11 @@ class InferenceService(InferenceServicer):
     async def GetCluster(
         self, request: pb.GetClusterRequest, context: grpc.aio.ServicerContext
     ) -> pb.GetClusterResponse:
+        await self._authorize(context)
         reason = self.why_not_ready()
         return pb.GetClusterResponse(
             nodes=sorted((node.member for node in self._fleet.nodes.values()), key=lambda node: (node.role, node.id)),
-            routers=sorted([self._member, *self._peers()], key=lambda router: router.id),
+            routers=sorted([self._member, *self._peers.members()], key=lambda router: router.id),
             ready=not reason,
             unready_reason=reason,
         )
@@ -163,15 +118,13 @@ class InferenceService(InferenceServicer):
         for stream in self._streams:
             stream.events.close()
 
-    def _peers(self) -> list[Member]:
-        members = self._membership.members.values()
-        return [member for member in members if member.role == ROLE_ROUTER and member.id != self._member.id]
-
-
-async def _abort_on(router: Member, request: pb.AbortRequest) -> int:
-    try:
-        async with open_channel(router.address) as channel:
-            return (await InferenceStub(channel).Abort(request, timeout=PEER_TIMEOUT_S)).aborted
-    except grpc.aio.AioRpcError as error:
-        log.warning("an abort did not reach %s: %s", router.id, error.details())
-        return 0
+    async def _authorize(self, context: grpc.aio.ServicerContext, admin_call: str = "") -> str:
+        """Ends the call unless it shows the right key. Returns what it showed."""
+        authorization = dict(context.invocation_metadata() or ()).get("authorization", "")
+        try:
+            self._keys.require_user(authorization)
+            if admin_call:
+                self._keys.require_admin(authorization, admin_call)
+        except RequestError as error:
+            await context.abort(STATUS_OF_ERROR[error.code], error.message)
+        return authorization

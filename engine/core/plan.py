@@ -31,7 +31,7 @@ class Plan:
 
     # The rest is not for the runner.
     number: int = 0
-    # Sequences that now hold pages for a peer to fill, and one whose reservation was taken back.
+    # Sequences that now hold pages for a peer to fill, and one whose hand-off had to give its pages up.
     reserved: list[Sequence] = field(default_factory=list)
     revoked: Sequence | None = None
 

@@ -74,11 +74,16 @@ class Scheduler:
         if victim:
             self._displace(victim, plan)
 
-        budget_tokens = self._chunk_tokens
-        for sequence in self._admitted:
+        # The chunk budget goes by rank, to running and waiting sequences alike.
+        budget_tokens, waiting = self._chunk_tokens, self._waiting
+        admitting = not (short_of_pages or victim)
+        for sequence in list(self._admitted):
+            if admitting and waiting and waiting[0].rank < sequence.rank:
+                budget_tokens = self._admit_waiting(plan, budget_tokens, before=sequence)
+                admitting = not (waiting and waiting[0].rank < sequence.rank)
             if sequence.status is Status.RUNNING:
                 budget_tokens -= self._add_span(sequence, plan, budget_tokens)
-        if self._waiting and not (short_of_pages or victim):
+        if admitting and waiting:
             self._admit_waiting(plan, budget_tokens)
         return plan
 
@@ -138,7 +143,8 @@ class Scheduler:
 
     def _displace(self, sequence: Sequence, plan: Plan) -> None:
         """One for each step at most, since the pages come back only at the next."""
-        if sequence.status is Status.RESERVED:
+        # A room holds pages too, so a sequence that has one must end rather than wait.
+        if sequence.status is Status.RESERVED or sequence.for_peer:
             self.end(sequence.attempt)
             plan.revoked = sequence
         else:
@@ -146,12 +152,13 @@ class Scheduler:
             self._enqueue(sequence)
             self._retractions += 1
 
-    def _admit_waiting(self, plan: Plan, budget_tokens: int) -> None:
+    def _admit_waiting(self, plan: Plan, budget_tokens: int, before: Sequence | None = None) -> int:
+        """Stops at the first that does not fit, so that none is overtaken for ever. Returns the budget left."""
         spare_pages = self._spare_pages()
-        while self._waiting:
+        while self._waiting and (before is None or self._waiting[0].rank < before.rank):
             sequence = self._waiting[0]
             if not (budget_tokens or sequence.remote) or (hits := self._room_for(sequence, spare_pages)) is None:
-                return
+                break
             self._withdraw(sequence)
             insort(self._admitted, sequence, key=_rank)
             self.pool.retain(hits)
@@ -168,6 +175,7 @@ class Scheduler:
             else:
                 sequence.status = Status.RUNNING
                 budget_tokens -= self._add_span(sequence, plan, budget_tokens)
+        return budget_tokens
 
     def _room_for(self, sequence: Sequence, spare_pages: int) -> list[int] | None:
         """The sequence's cached pages if it can be admitted now, else None."""

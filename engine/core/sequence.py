@@ -21,7 +21,7 @@ class Status(Enum):
 class Sequence:
     """A list of tokens to continue. `computed` chases the length of the list; when it arrives, a token is sampled."""
 
-    def __init__(self, job: Job, now: float, *, remote: bool = False, pause_after_first: bool = False) -> None:
+    def __init__(self, job: Job, now: float, *, remote: bool = False, for_peer: bool = False) -> None:
         self.job = job
         self.attempt = job.attempt
         self.sampling = job.sampling
@@ -29,8 +29,9 @@ class Sequence:
         self.tokens = array("i", job.tokens)
         self.stop_token_ids = frozenset(job.stop_token_ids)
         self.max_length = job.max_length
-        # The length at which this engine lets go, which is short of `max_length` if a peer continues.
-        self.target_length = len(self.tokens) + 1 if pause_after_first else job.max_length
+        # Whether a peer takes the KV and continues, and so the length at which this engine lets go.
+        self.for_peer = for_peer
+        self.target_length = len(self.tokens) + 1 if for_peer else job.max_length
         # Whether the KV of the given tokens comes from a peer.
         self.remote = remote
         self.rank = (now - job.age_s - job.priority * PRIORITY_STEP_S, job.attempt)

@@ -5,6 +5,7 @@ from array import array
 import pytest
 import torch
 
+from baton.bootstrap.greeter import Greeter
 from baton.bootstrap.ipc import IpcTransport
 from baton.bootstrap.room import LinkDown
 from baton.bootstrap.service import Bootstrap
@@ -20,7 +21,7 @@ both_transports = pytest.mark.parametrize("transport", ["tcp", "ipc"])
 
 
 class Side:
-    def __init__(self, name, allowed=("ipc", "tcp"), pages=8, dtype="bfloat16"):
+    def __init__(self, name, allowed=("ipc", "tcp"), pages=8, dtype="bfloat16", secret="ours"):
         memory = NodeMemory(shared="ipc" in allowed)
         self.leases = memory.leases
         self.pool = memory.allocate_pool((3, pages, 2, 2, 16, 32), torch.bfloat16, torch.device("cpu")).normal_()
@@ -28,7 +29,10 @@ class Side:
         transports = [IpcTransport(self.pool), TcpTransport(self.pool, self.leases)]
         transports = [transport for transport in transports if transport.name in allowed]
         self.bootstrap = Bootstrap(
-            name, Fingerprint(dtype=dtype), transports, memory.describe(self.pool), self._events.put
+            Greeter(name, Fingerprint(dtype=dtype), secret, None),
+            transports,
+            memory.describe(self.pool),
+            self._events.put,
         )
         self.listener = socket.create_server(("127.0.0.1", 0))
         self.bootstrap.serve(self.listener)
@@ -108,7 +112,11 @@ def test_a_link_is_shared_by_all_rooms():
 
 @pytest.mark.parametrize(
     ("sender", "cause"),
-    [({"dtype": "float16"}, "dtype differs ('bfloat16' and 'float16')"), ({"allowed": ["tcp"]}, "allows only tcp")],
+    [
+        ({"dtype": "float16"}, "dtype differs ('bfloat16' and 'float16')"),
+        ({"allowed": ["tcp"]}, "allows only tcp"),
+        ({"secret": "theirs"}, "secrets differ"),
+    ],
 )
 def test_nodes_that_cannot_pair_say_why(sender, cause):
     receiver = Side("receiver", ["ipc"])

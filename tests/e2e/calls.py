@@ -2,11 +2,18 @@
 
 import json
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import httpx
 import torch
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+LLAMA_8B_SHAPE = Path(__file__).parents[2] / "bench/shapes/llama-3.1-8b"
+
+# One connection for each request, so that none is kept to a gateway that a test has replaced.
+http = httpx.Client(
+    timeout=240, trust_env=False, limits=httpx.Limits(max_connections=None, max_keepalive_connections=0)
+)
 
 
 def body(input_ids, new_tokens, **params):
@@ -15,7 +22,7 @@ def body(input_ids, new_tokens, **params):
 
 
 def post(cluster, path, payload):
-    return httpx.post(cluster.url + path, json=payload, timeout=240, trust_env=False)
+    return http.post(cluster.url + path, json=payload)
 
 
 def generate(cluster, payload):
@@ -32,7 +39,7 @@ def generate_all(cluster, payloads):
 def stream(cluster, payload):
     """Yields /generate's events, each of which holds the whole reply so far."""
     url, payload = f"{cluster.url}/generate", payload | {"stream": True}
-    with httpx.stream("POST", url, json=payload, timeout=240, trust_env=False) as response:
+    with http.stream("POST", url, json=payload) as response:
         assert response.status_code == 200, response.read()
         for line in response.iter_lines():
             if line.startswith("data: {"):
@@ -43,6 +50,10 @@ def stream(cluster, payload):
 
 def logprobs(reply):
     return [row[0] for row in reply["meta_info"]["output_token_logprobs"]]
+
+
+def exact(reply):
+    return tuple(reply["output_ids"]), tuple(logprobs(reply))
 
 
 def idle_nodes(cluster):

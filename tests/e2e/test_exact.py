@@ -4,30 +4,24 @@ import random
 
 import pytest
 
-from tests.e2e.calls import SMOLLM, body, generate, generate_all, logprobs, total
+from tests.e2e.calls import LLAMA_8B_SHAPE, SMOLLM, body, exact, generate, generate_all, total
 from tests.running import running_cluster
 
 SAMPLING = {"temperature": 0.9, "top_p": 0.95, "top_k": 50, "frequency_penalty": 0.3, "repetition_penalty": 1.1}
 # The width of an 8B model, so that the GPU's real tiles and splits are at work.
 WIDE_LAYERS = [
-    "bench/shapes/llama-3.1-8b",
+    LLAMA_8B_SHAPE,
     "--load-format=dummy",
     '--json-model-override-args={"num_hidden_layers": 2}',
 ]
-
-
-def exact(reply):
-    return reply["output_ids"], logprobs(reply)
 
 
 @pytest.mark.parametrize(
     ("model", "lengths", "new_tokens"),
     [([SMOLLM], [7, 16, 21, 70], 40), pytest.param(WIDE_LAYERS, [7, 500, 512, 1400], 700, marks=pytest.mark.gpu)],
 )
-def test_batch_chunks_cache_retraction_and_hand_off_change_no_bit(pytestconfig, model, lengths, new_tokens):
-    name, *flags = model
-    common = [name if name == SMOLLM else pytestconfig.rootpath / name, *flags, "--deterministic"]
-    common.append("--max-running-requests=16")
+def test_batch_chunks_cache_retraction_and_hand_off_change_no_bit(model, lengths, new_tokens):
+    common = [*model, "--deterministic", "--max-running-requests=16"]
     rng = random.Random(0)
     requests = [body(rng.choices(range(20_000), k=n), new_tokens, seed=n, **SAMPLING) for n in lengths]
     with running_cluster(*common, "--prefill=0", "--kv-tokens=8192") as single:

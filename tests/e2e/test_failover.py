@@ -6,12 +6,11 @@ import random
 import signal
 from concurrent.futures import ThreadPoolExecutor
 
-import httpx
 import psutil
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from tests.e2e.calls import body, idle_nodes, post, total
+from tests.e2e.calls import body, http, idle_nodes, post, total
 from tests.running import running_cluster, wait_until
 
 NEW_TOKENS = 400
@@ -42,7 +41,7 @@ class Streams:
 
     def _read(self, cluster, seed, salt):
         payload, text = completion(cluster, seed) | {"cache_salt": salt}, ""
-        with httpx.stream("POST", f"{cluster.url}/v1/completions", json=payload, timeout=120, trust_env=False) as reply:
+        with http.stream("POST", f"{cluster.url}/v1/completions", json=payload) as reply:
             assert reply.status_code == 200, reply.read()
             for line in reply.iter_lines():
                 if line.startswith("data: {"):
@@ -55,9 +54,9 @@ class Streams:
 
 
 def router_metric(cluster, name):
-    groups = httpx.get(f"{cluster.url}/metrics/targets", trust_env=False).json()
+    groups = http.get(f"{cluster.url}/metrics/targets").json()
     targets = [group["targets"][0] for group in groups if group["labels"]["role"] == "router"]
-    pages = [httpx.get(f"http://{target}/metrics", trust_env=False).text for target in targets]
+    pages = [http.get(f"http://{target}/metrics").text for target in targets]
     families = [family for page in pages for family in text_string_to_metric_families(page)]
     return sum(sample.value for family in families for sample in family.samples if sample.name == name)
 
@@ -172,7 +171,7 @@ def test_the_last_decode_node_finishes_its_requests_and_then_new_ones_wait_and_g
         refusal = post(cluster, "/generate", body([5], 5))
         assert refusal.status_code == 503 and refusal.headers["retry-after"]
         assert "no decode node" in refusal.json()["error"]["message"]
-        assert httpx.get(f"{cluster.url}/ready", trust_env=False).status_code == 503
+        assert http.get(f"{cluster.url}/ready").status_code == 503
 
 
 def test_a_stream_waits_for_the_only_decode_node_to_come_back(tiny_text_model):

@@ -5,7 +5,6 @@ import signal
 
 import pytest
 
-from tests.cluster.etcd_server import EtcdServer
 from tests.e2e.calls import assert_matches, body, generate, generate_all, idle_nodes, total
 from tests.models.tiny import tiny_model
 from tests.running import running_cluster

@@ -138,6 +138,14 @@ def test_priority_preempts_but_not_a_request_that_has_waited_long():
         assert ordinary.status is expected
 
 
+def test_priority_passes_a_long_prompt_that_is_under_way():
+    bench = Bench(chunk_tokens=16)
+    bench.submit([1] * 200, 1)
+    bench.step()
+    urgent = bench.submit([2] * 10, 1, priority=1)
+    assert [(span.sequence is urgent, span.end - span.start) for span in bench.step().spans] == [(True, 10), (False, 6)]
+
+
 @pytest.mark.parametrize("seed", range(50))
 def test_the_pool_keeps_its_books_and_matches_only_what_was_stored(seed):
     rng, pool, holders, contents = random.Random(seed), PagePool(12, 1), [], {}

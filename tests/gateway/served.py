@@ -9,6 +9,7 @@ import httpx
 
 from baton.client.client import Client
 from baton.cluster.addresses import listen
+from baton.cluster.keys import Keys
 from baton.gateway.app import Gateway
 from baton.gateway.server import HttpServer
 from tests.client.scripted_router import scripted_router, until
@@ -29,7 +30,7 @@ async def served_gateway():
         listener = listen("127.0.0.1", 0)
         port = listener.getsockname()[1]
         url = f"http://127.0.0.1:{port}"
-        server = HttpServer(Gateway(client, lambda: members).app())
+        server = HttpServer(Gateway(client, lambda: members, Keys()).app())
         serving = asyncio.create_task(server.serve([listener]))
         async with httpx.AsyncClient(base_url=url, trust_env=False, verify=False, timeout=30) as http:
 

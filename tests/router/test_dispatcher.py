@@ -16,6 +16,7 @@ NODE_WAIT_S = 10
 class FakeNode:
     def __init__(self, dispatcher, name, *, load=None, fingerprint=None, **capacity):
         self.dispatcher, self.id, self.jobs, self.cancels = dispatcher, name, [], []
+        self.released = False
         sizes = {"context_length": 1000, "kv_tokens": 1000, "max_running_requests": 8, "computes_prompts": True}
         self.member = Member(
             id=name,
@@ -31,6 +32,9 @@ class FakeNode:
 
     def cancel(self, attempt):
         self.cancels.append(attempt)
+
+    def release(self):
+        self.released = True
 
     def say(self, now=0.0, **fields):
         self.dispatcher.on_frame(self.id, self, NodeFrame(**fields), now)
@@ -158,5 +162,30 @@ def test_a_draining_node_keeps_its_requests_until_it_has_a_peer(dispatcher):
     Caller(dispatcher)
     draining.member.state = STATE_DRAINING
     draining.say(member=draining.member)
-    assert not draining.cancels
-    assert FakeNode(dispatcher, "d2").jobs and draining.cancels
+    assert not draining.cancels and not draining.released
+    assert FakeNode(dispatcher, "d2").jobs and draining.cancels and draining.released
+
+
+def test_the_last_nodes_finish_a_request_even_if_its_reservation_is_revoked_while_they_drain(dispatcher):
+    prefill, decode = FakeNode(dispatcher, "p"), FakeNode(dispatcher, "d")
+    Caller(dispatcher)
+    for node in (prefill, decode):
+        node.member.state = STATE_DRAINING
+        node.say(member=node.member)
+    decode.say(failures=[Failure(attempt=decode.jobs[0].attempt, cause=Failure.CAUSE_RETURNED)])
+    Caller(dispatcher)
+    assert [job.prefill.id for job in decode.jobs] == ["p", "p"] and not prefill.released
+
+
+def test_a_pair_that_refuses_is_replaced_by_another_but_never_computed_around(dispatcher):
+    _, _, decode = (FakeNode(dispatcher, name) for name in ("p1", "p2", "d"))
+    caller = Caller(dispatcher)
+    for _ in range(2):
+        decode.say(failures=[Failure(attempt=decode.jobs[-1].attempt, cause=Failure.CAUSE_REFUSED, message="no ipc")])
+    assert sorted(job.prefill.id for job in decode.jobs) == ["p1", "p2"] and caller.error.message == "no ipc"
+
+
+def test_a_prefill_node_with_other_weights_is_not_even_asked_for_one_token(dispatcher):
+    stranger, decode = FakeNode(dispatcher, "p", fingerprint={"weights": "other"}), FakeNode(dispatcher, "d")
+    Caller(dispatcher, new_tokens=1)
+    assert decode.jobs and not stranger.jobs

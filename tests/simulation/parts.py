@@ -77,7 +77,7 @@ class Node:
 
     def drain(self):
         self.member.state = STATE_DRAINING
-        self.post(EngineCommand(drain=True))
+        self.wake()
 
     def die(self):
         self.alive = False
@@ -90,6 +90,8 @@ class Node:
     def _step(self):
         self._step_due = False
         events, self.inbox = self.inbox, []
+        if self.member.state == STATE_DRAINING and all(stream.released for stream in self.streams.values()):
+            events.append(EngineCommand(drain=True))
         for event in events:
             self.worker.handle(event, self.world.now)
         self.worker.step(self.world.now)
@@ -132,7 +134,7 @@ class Stream:
     def __init__(self, world, router, node):
         self.world, self.router, self.node = world, router, node
         self.parts = (router, node)
-        self.broken = False
+        self.broken = self.released = False
         self._up, self._down = Pipe(world, node.later), Pipe(world, router.later)
         world.connections.append(self)
         self._up.send(self._attach)
@@ -142,6 +144,9 @@ class Stream:
 
     def cancel(self, attempt):
         self._command(RouterFrame(cancels=[attempt]))
+
+    def release(self):
+        self._up.send(lambda: setattr(self, "released", True) or self.node.wake())
 
     def to_router(self, frame):
         frame = copy(frame)

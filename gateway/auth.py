@@ -1,0 +1,27 @@
+"""The API key's check, before any body is read."""
+
+from starlette.datastructures import Headers
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from baton.cluster.errors import RequestError
+from baton.cluster.keys import Keys
+from baton.gateway.errors import error_response
+
+# Probes and scrapers carry no key, and these routes show nothing that a caller sent.
+OPEN_PATHS = frozenset({"/health", "/ready", "/metrics"})
+
+
+class RequireKey:
+    def __init__(self, app: ASGIApp, keys: Keys) -> None:
+        self._app = app
+        self._keys = keys
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        app = self._app
+        if scope["path"] not in OPEN_PATHS:
+            try:
+                self._keys.require_user(Headers(scope=scope).get("authorization", ""))
+            except RequestError as error:
+                app = error_response(error)
+                app.headers["www-authenticate"] = "Bearer"
+        await app(scope, receive, send)
