@@ -29,6 +29,7 @@ from baton.cluster.settings import Settings
 Report = ChaosReport | OverloadReport
 
 CLUSTER_FLAGS = {"prefill", "decode", "routers", "max_queued_requests", "log_level"}
+FIXED_FLAGS = {"deterministic", "cluster_secret"}
 # Without a peer, a fault would only show how long a restart takes.
 PAIRS = {"prefill": 2, "decode": 2, "routers": 2}
 
@@ -36,7 +37,7 @@ PAIRS = {"prefill": 2, "decode": 2, "routers": 2}
 def _shared_params(**defaults: int) -> list[click.Parameter]:
     """The nodes' own flags pass through. Addresses and membership are the run's business."""
     node_flags = {field.name for field in flags_of("decode")} - {field.name for field in flags_of("gateway")}
-    passed = [option for option in options_of("up") if option.name in (node_flags - {"deterministic"}) | CLUSTER_FLAGS]
+    passed = [option for option in options_of("up") if option.name in (node_flags - FIXED_FLAGS) | CLUSTER_FLAGS]
     for option in passed:
         option.default = defaults.get(str(option.name), option.default)
     return [
