@@ -11,9 +11,10 @@ from typing import Any
 import torch
 
 from baton.cluster.errors import StartError
+from baton.cluster.machine import host_memory_bytes, usable_cores
 from baton.cluster.settings import Settings
 from baton.engine.core.plan import Runner
-from baton.engine.device import host_memory_bytes, pick_device, pick_dtype, usable_cores
+from baton.engine.device import pick_device, pick_dtype
 from baton.engine.memory import Memory, PoolSizer, gibibytes
 from baton.engine.runner import CpuRunner, GpuRunner, Stepper
 from baton.engine.sampler import Sampler

@@ -8,7 +8,8 @@ import pytest
 import torch
 
 from baton.cluster.errors import StartError
-from baton.engine.device import host_memory_bytes, pick_device, usable_cores
+from baton.cluster.machine import host_memory_bytes, usable_cores
+from baton.engine.device import pick_device
 from baton.engine.memory import Memory, PoolSizer
 from baton.kernels.linear import Linear
 from tests.models.drive import assert_matches, generate, load, random_prompts
