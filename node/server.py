@@ -83,6 +83,7 @@ class _Node:
 
     async def live(self, stop: asyncio.Event, health: Health) -> None:
         while not stop.is_set():
+            self._update(routers=self.service.routers)
             if self._member.state != STATE_STARTING:
                 # A step loop that has gone quiet gets no new work, while the watchdog makes up its mind.
                 self._update(state=STATE_PAUSED if self._engine.stalled else STATE_READY)

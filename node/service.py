@@ -38,6 +38,10 @@ class NodeService(NodeServicer):
             if self._streams.get(router_id) is stream:
                 self._detach(router_id)
 
+    @property
+    def routers(self) -> list[str]:
+        return sorted(self._streams)
+
     def relay(self, report: EngineReport) -> None:
         for router_id, frame in report.frames.items():
             if (stream := self._streams.get(router_id)) is not None:

@@ -93,9 +93,12 @@ class InferenceService(InferenceServicer):
     ) -> pb.GetClusterResponse:
         await self._authorize(context)
         reason = self.why_not_ready()
+        # A dead router keeps its lease for a while, but its streams to the nodes end at once.
+        attached = {router for node in self._fleet.nodes.values() for router in node.member.routers}
+        peers = [peer for peer in self._peers.members() if peer.id in attached or not attached]
         return pb.GetClusterResponse(
             nodes=sorted((node.member for node in self._fleet.nodes.values()), key=lambda node: (node.role, node.id)),
-            routers=sorted([self._member, *self._peers.members()], key=lambda router: router.id),
+            routers=sorted([self._member, *peers], key=lambda router: router.id),
             ready=not reason,
             unready_reason=reason,
         )

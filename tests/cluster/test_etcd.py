@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-import subprocess
 from dataclasses import replace
 
 import grpc
@@ -13,6 +12,7 @@ from baton.cluster import etcd as etcd_store
 from baton.cluster.errors import StartError
 from baton.cluster.membership import check_membership
 from baton.cluster.settings import Settings
+from tests.cluster.certificates import make_certificate
 from tests.cluster.etcd_server import etcd_servers
 from tests.cluster.members import eventually, joined, membership_of
 
@@ -116,16 +116,6 @@ async def test_a_frozen_member_of_three_is_left_for_another_and_nobody_expires(t
             assert all(member.id in view for view in views)
             async with joined(settings) as (latecomer, _):  # its first endpoint accepts, and never answers
                 await eventually(lambda: len(latecomer.members) == len(watcher.members) == 2)
-
-
-def make_certificate(folder, name, signer=None):
-    command = f"openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 2 -subj /CN={name}"
-    command += f" -keyout {name}.key -out {name}.pem"
-    if signer:
-        command += f" -CA {signer}.pem -CAkey {signer}.key -addext subjectAltName=IP:127.0.0.1"
-        command += " -addext basicConstraints=CA:FALSE"
-    subprocess.run(command.split(), cwd=folder, check=True, capture_output=True)
-    return folder / f"{name}.pem", folder / f"{name}.key"
 
 
 async def test_mutual_tls_works_and_a_server_of_another_authority_is_refused(tmp_path, caplog):

@@ -5,6 +5,7 @@ import signal
 
 import pytest
 
+from tests.cluster.etcd_server import etcd_servers
 from tests.e2e.calls import assert_matches, body, generate, generate_all, idle_nodes, total
 from tests.models.tiny import tiny_model
 from tests.running import running_cluster
@@ -44,7 +45,7 @@ def test_each_family_matches_across_the_hand_off(tmp_path, family, config, flags
 def test_a_single_node_serves_and_nodes_join_and_leave_through_etcd(tmp_path):
     reference = tiny_model("llama", tmp_path / "model")
     with (
-        EtcdServer(tmp_path / "etcd") as etcd,
+        etcd_servers(tmp_path) as [etcd],
         running_cluster(
             tmp_path / "model", "--prefill=0", env={"BATON_ETCD": etcd.url, "BATON_THREADS": "1"}
         ) as cluster,
