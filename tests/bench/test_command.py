@@ -47,5 +47,5 @@ async def test_without_token_ids_the_count_comes_from_usage(tokens, end, error):
     app = web.Application()
     app.router.add_post("/", completions)
     async with TestServer(app) as server, open_session() as session:
-        stream = await run_stream(session, str(server.make_url("/")), {"prompt": [1], "max_tokens": 6})
+        stream = await run_stream(session, str(server.make_url("/")), {"max_tokens": 6, "ignore_eos": True}, 1)
     assert error in stream.error if error else (stream.error, stream.totals[-1]) == ("", 6)
