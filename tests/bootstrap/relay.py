@@ -4,29 +4,34 @@ import socket
 import threading
 from contextlib import suppress
 
-from baton.cluster.addresses import split_address
+from baton.cluster.addresses import join_address, split_address
 
 
 class Relay:
-    """Applies `damage(bytes) -> bytes` to the first large read, once."""
+    """Applies `damage(bytes) -> bytes` to the first large read, once. With None, it only relays."""
 
-    def __init__(self, target, damage, larger_than=4096):
+    def __init__(self, target, damage, larger_than=4096, listen_on=("127.0.0.1", 0)):
         self.damaged = False
         self._target, self._damage, self._larger_than = split_address(target), damage, larger_than
-        self._listener = socket.create_server(("127.0.0.1", 0))
-        self.address = f"127.0.0.1:{self._listener.getsockname()[1]}"
+        self._listener = socket.create_server(listen_on)
+        self.address = join_address(*self._listener.getsockname())
         threading.Thread(target=self._accept, daemon=True).start()
 
     def _accept(self):
         while True:
-            client, server = self._listener.accept()[0], socket.create_connection(self._target)
+            client = self._listener.accept()[0]
+            try:
+                server = socket.create_connection(self._target)
+            except ConnectionRefusedError:
+                client.close()
+                continue
             threading.Thread(target=self._pump, args=(client, server, False), daemon=True).start()
             threading.Thread(target=self._pump, args=(server, client, True), daemon=True).start()
 
     def _pump(self, source, target, may_damage):
         with suppress(OSError):
             while data := source.recv(1 << 20):
-                if may_damage and not self.damaged and len(data) > self._larger_than:
+                if may_damage and self._damage and not self.damaged and len(data) > self._larger_than:
                     self.damaged, data = True, self._damage(data)
                 target.sendall(data)
         with suppress(OSError):

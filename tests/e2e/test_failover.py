@@ -10,6 +10,8 @@ import psutil
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
+from tests.bootstrap.relay import Relay, flip_a_bit
+from tests.cluster.etcd_server import free_ports
 from tests.e2e.calls import body, http, idle_nodes, post, total
 from tests.running import running_cluster, wait_until
 
@@ -174,10 +176,30 @@ def test_the_last_decode_node_finishes_its_requests_and_then_new_ones_wait_and_g
         assert http.get(f"{cluster.url}/ready").status_code == 503
 
 
-def test_a_stream_waits_for_the_only_decode_node_to_come_back(tiny_text_model):
-    with running_cluster(tiny_text_model, "--deterministic", "--transport=tcp", "--local-prefill=never") as cluster:
-        expected, streams = Streams(cluster).answers(), Streams(cluster)
-        streams.wait_for_tokens()
-        os.kill(cluster.nodes("decode")[0]["pid"], signal.SIGKILL)
-        assert streams.answers() == expected
+@pytest.fixture(scope="module")
+def strict(tiny_text_model):
+    """One node of each role, and a decode node that may never compute a prompt."""
+    flags = ["--deterministic", "--transport=tcp", "--local-prefill=never", "--device=cpu"]
+    with running_cluster(tiny_text_model, *flags) as cluster:
+        yield cluster
         assert total(cluster, "decode", "kv_tokens_received") > 0 == total(cluster, "decode", "prompt_tokens_computed")
+
+
+def test_a_stream_waits_for_the_only_decode_node_to_come_back(strict, right_answers):
+    streams = Streams(strict)
+    streams.wait_for_tokens()
+    os.kill(strict.nodes("decode")[0]["pid"], signal.SIGKILL)
+    assert streams.answers() == right_answers
+
+
+def test_a_flipped_bit_on_the_wire_costs_a_retry(strict, right_answers):
+    # A second prefill node, which peers reach only through relays on another loopback address.
+    node_port, kv_port = free_ports(2)
+    ports = [f"--node-port={node_port}", f"--bootstrap-port={kv_port}", "--advertise-host=127.0.0.2"]
+    Relay(f"127.0.0.1:{node_port}", None, listen_on=("127.0.0.2", node_port))
+    relay = Relay(f"127.0.0.1:{kv_port}", flip_a_bit, listen_on=("127.0.0.2", kv_port))
+    strict.start_part("prefill", "--deterministic", "--device=cpu", "--threads=1", *ports)
+    wait_until_whole(strict, nodes=3, routers=1)
+    failovers = router_metric(strict, "baton_router_failovers_total")
+    assert Streams(strict, salt="relayed").answers() == right_answers
+    assert relay.damaged and router_metric(strict, "baton_router_failovers_total") > failovers
