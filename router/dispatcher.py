@@ -175,6 +175,9 @@ class Dispatcher:
         place = partial(self.fleet.place, len(journal.job.tokens), journal.job.max_length, now)
         if (last := journal.last_placement) is None:
             return place()
+        if journal.culprits:
+            # Either end of a failed hand-off may be the one that is cut off, and it now looks the idlest.
+            place = partial(place, avoid=last.nodes)
         like = last.runner.capacity.fingerprint
         # A draining node finishes what it has begun, if nobody else can.
         reachable = (node for node in last.nodes if self.fleet.nodes.get(node.id) is node)

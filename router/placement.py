@@ -123,11 +123,18 @@ class Fleet:
                 yield node
 
     def place(
-        self, length: int, max_length: int, now: float, like: Fingerprint | None = None, also: Sequence[NodeView] = ()
+        self,
+        length: int,
+        max_length: int,
+        now: float,
+        like: Fingerprint | None = None,
+        also: Sequence[NodeView] = (),
+        avoid: Sequence[NodeView] = (),
     ) -> Placement | None:
         """For `length` tokens that may grow to `max_length`.
 
         It chooses among the ready nodes and `also`, and only those with the fingerprint `like` if there is one.
+        Those in `avoid` are the last choice.
         """
 
         def candidates(role: Role, needed: int) -> list[NodeView]:
@@ -136,10 +143,11 @@ class Fleet:
             return [node for node in fitting if like is None or node.capacity.fingerprint == like]
 
         def prefill_cost(node: NodeView) -> tuple[int, ...]:
-            return node.queued_tokens, node.requests, -node.member.load.kv_pages.free
+            return node in avoid, node.queued_tokens, node.requests, -node.member.load.kv_pages.free
 
         def decode_cost(node: NodeView) -> tuple[int, ...]:
-            return not node.has_room(length), node.requests, node.queued_tokens, -node.member.load.kv_pages.free
+            free_pages = node.member.load.kv_pages.free
+            return node in avoid, not node.has_room(length), node.requests, node.queued_tokens, -free_pages
 
         prefills = sorted(candidates(ROLE_PREFILL, length), key=prefill_cost)
         decodes = sorted(candidates(ROLE_DECODE, max_length), key=decode_cost)

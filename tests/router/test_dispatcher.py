@@ -125,6 +125,15 @@ def test_a_ban_expires(dispatcher):
     assert [job.prefill.id for job in decode.jobs] == ["p", "", "p"]
 
 
+def test_after_a_failed_hand_off_both_its_nodes_are_avoided_even_if_they_are_the_idlest(dispatcher):
+    _, cut_off = FakeNode(dispatcher, "p1"), FakeNode(dispatcher, "d1")
+    FakeNode(dispatcher, "p2", load={"queued_tokens": 900})
+    other = FakeNode(dispatcher, "d2", load={"running": 5})
+    Caller(dispatcher)
+    cut_off.say(failures=[Failure(attempt=cut_off.jobs[0].attempt, cause=Failure.CAUSE_HANDOFF)])
+    assert [job.prefill.id for job in other.jobs] == ["p2"]
+
+
 def test_nodes_that_differ_never_pair_and_the_error_names_the_field(dispatcher):
     FakeNode(dispatcher, "p", fingerprint={"dtype": "float16"})
     decode, caller = FakeNode(dispatcher, "d", computes_prompts=False), Caller(dispatcher)
