@@ -17,6 +17,8 @@ MAX_BACKOFF_S = 30.0
 # A part that lasted this long was not crashing in a loop, so its back-off starts again.
 STEADY_AFTER_S = 10.0
 FROZEN_LIMIT_S = 60.0
+# When requests can only wait for the part, it must be replaced before they give up.
+AWAITED_LIMIT_S = 15.0
 
 log = logging.getLogger(__name__)
 
@@ -25,7 +27,9 @@ class Part:
     """Times are passed in, from a monotonic clock."""
 
     def __init__(self, name: str, argv: Sequence[str], env: Mapping[str, str]) -> None:
+        # The role, and a number if there are several.
         self.name = name
+        self.role = name.split()[0]
         self.argv = list(argv)
         self.restart_at = 0.0
         self._env = env
@@ -56,18 +60,19 @@ class Part:
             os.close(theirs)
         self._was_member, self._ready_since, self._frozen_since = False, None, None
 
-    def observe(self, now: float, is_member: bool, is_ready: bool) -> None:
-        """Kills the part if it has been stopped, or without the lease that it once had, for FROZEN_LIMIT_S."""
+    def observe(self, now: float, is_member: bool, is_ready: bool, is_awaited: bool = False) -> None:
+        """Kills the part if it has been stopped, or without the lease that it once had, for too long."""
         assert self.pid is not None
         self._was_member |= is_member
         if is_ready and self._ready_since is None:
             self._ready_since = now
-        if is_member or not (self._was_member or psutil.Process(self.pid).status() == psutil.STATUS_STOPPED):
+        stopped = not is_member and psutil.Process(self.pid).status() == psutil.STATUS_STOPPED
+        if is_member or not (self._was_member or stopped):
             self._frozen_since = None
         elif self._frozen_since is None:
             self._frozen_since = now
-        elif now - self._frozen_since >= FROZEN_LIMIT_S:
-            log.warning("%s (pid %d) has been frozen for %.0f s; killing it", self.name, self.pid, FROZEN_LIMIT_S)
+        elif now - self._frozen_since >= (limit_s := AWAITED_LIMIT_S if stopped and is_awaited else FROZEN_LIMIT_S):
+            log.warning("%s (pid %d) has been frozen for %.0f s; killing it", self.name, self.pid, limit_s)
             self._frozen_since = None
             os.killpg(self.pid, signal.SIGKILL)
 

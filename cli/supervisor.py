@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from baton.cli.part import Part
 from baton.cluster.errors import StartError
-from baton.cluster.membership import Membership
+from baton.cluster.membership import Membership, role_name
 from baton.proto.cluster_pb2 import STATE_READY, Member
 
 # How long parts get to finish after SIGTERM: first the gateway, then all the others.
@@ -17,7 +17,10 @@ log = logging.getLogger(__name__)
 
 
 class Supervisor:
-    def __init__(self, gateway: Part, others: Sequence[Part], membership: Membership, host: str) -> None:
+    def __init__(
+        self, gateway: Part, others: Sequence[Part], membership: Membership, host: str, needs_prefill: bool
+    ) -> None:
+        self._needs_prefill = needs_prefill
         self.gateway = gateway
         self.parts = [gateway, *others]
         self._membership = membership
@@ -74,5 +77,11 @@ class Supervisor:
     def _observe(self, part: Part) -> bool:
         member = self.member(part)
         ready = member is not None and member.state == STATE_READY
-        part.observe(time.monotonic(), member is not None, ready)
+        part.observe(time.monotonic(), member is not None, ready, member is None and self._is_awaited(part))
         return ready
+
+    def _is_awaited(self, part: Part) -> bool:
+        """Whether no request can be served until a part of this role is back."""
+        if part.role == "prefill" and not self._needs_prefill:
+            return False
+        return part.role not in {role_name(member.role) for member in self._membership.members.values()}

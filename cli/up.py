@@ -67,7 +67,9 @@ async def _run(settings: Settings, nodes: list[Settings], stop: asyncio.Event) -
     )
     grace_s = STARTING_GRACE_S
     async with open_membership(settings) as membership:
-        supervisor = Supervisor(gateway, others, membership, advertised_host(settings))
+        supervisor = Supervisor(
+            gateway, others, membership, advertised_host(settings), settings.local_prefill == "never"
+        )
         try:
             supervisor.start()
             while not await _announce_if_ready(settings, supervisor, others[0]):

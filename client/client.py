@@ -16,7 +16,7 @@ from baton.cluster.keys import bearer_metadata
 from baton.cluster.tls import MutualTls
 from baton.proto import inference_pb2 as pb
 
-ROUTER_WAIT_S = 30.0
+ROUTER_WAIT_S = 60.0
 MAX_TRIES = 8
 CALL_TIMEOUT_S = 5.0
 TWIN_WAIT_S = 4.0

@@ -3,7 +3,7 @@ import os
 import psutil
 import pytest
 
-from baton.cli.part import FROZEN_LIMIT_S, STEADY_AFTER_S, Part
+from baton.cli.part import AWAITED_LIMIT_S, FROZEN_LIMIT_S, STEADY_AFTER_S, Part
 from tests.running import is_gone, wait_until
 
 
@@ -33,4 +33,18 @@ def test_a_part_that_stays_frozen_is_killed_with_its_children(was_member):
     assert not part.has_exited()
     part.observe(100 + FROZEN_LIMIT_S, is_member=False, is_ready=False)
     wait_until(lambda: part.has_exited() and is_gone(child), 10)
+    assert "signal 9" in part.bury(0)
+
+
+def test_a_stopped_part_that_requests_wait_for_is_replaced_sooner():
+    part = Part("decode", ["sleep", "300"], os.environ)
+    part.start()
+    process = psutil.Process(part.pid)
+    process.suspend()
+    wait_until(lambda: process.status() == psutil.STATUS_STOPPED)
+    for now in (0, AWAITED_LIMIT_S):
+        part.observe(now, is_member=False, is_ready=False)
+    assert not part.has_exited()
+    part.observe(AWAITED_LIMIT_S, is_member=False, is_ready=False, is_awaited=True)
+    wait_until(part.has_exited, 10)
     assert "signal 9" in part.bury(0)
