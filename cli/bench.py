@@ -33,13 +33,13 @@ POISSON_DURATION_S = 30.0
 SAFE_VOCAB_SIZE = 1000
 PLOT_SUFFIXES = (".png", ".svg", ".pdf")
 
-EXCLUDES = {
+EXCLUDES: dict[str, tuple[str, ...]] = {
     "trace_file": ("request_rate", "concurrency", "waves", "input_len", "output_len", "shared_prefix_len"),
     "request_rate": ("concurrency", "waves"),
     "waves": ("num_requests", "duration"),
 }
 # Each needs one flag of every group.
-NEEDS = {
+NEEDS: dict[str, list[tuple[str, ...]]] = {
     "trace_speed": [("trace_file",)],
     "length_scale": [("trace_file",)],
     "shared_prefixes": [("shared_prefix_len",)],
