@@ -2,6 +2,7 @@
 
 import logging
 import re
+from collections.abc import Callable
 from pathlib import Path
 
 from baton.cluster.errors import StartError
@@ -23,13 +24,16 @@ SMALL_FILES = (
 )
 HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 
+Vet = Callable[[Path], None]
 
-def resolve_model(model: str, revision: str | None, with_weights: bool) -> Path:
+
+def resolve_model(model: str, revision: str | None, with_weights: bool, vet: Vet = lambda folder: None) -> Path:
+    """`vet` sees the small files before any weights are downloaded, and may refuse them."""
     folder = Path(model).expanduser()
     if not folder.is_dir():
         if not HUB_NAME.fullmatch(model):
             raise StartError(f"model {model!r} is neither a folder nor a Hugging Face name")
-        return _from_hub(model, revision, with_weights)
+        return _from_hub(model, revision, with_weights, vet)
     if revision is not None:
         raise StartError(f"--revision is for Hugging Face names, but {model!r} is a folder")
     if not (folder / "config.json").is_file():
@@ -37,20 +41,21 @@ def resolve_model(model: str, revision: str | None, with_weights: bool) -> Path:
     return folder.absolute()
 
 
-def _from_hub(name: str, revision: str | None, with_weights: bool) -> Path:
+def _from_hub(name: str, revision: str | None, with_weights: bool, vet: Vet) -> Path:
     import httpx
     from huggingface_hub import errors
 
     try:
         cached = _cached_folder(name, revision, with_weights)
-        if cached is not None and has_tokenizer(cached):
+        # Another program may have cached the tokenizer alone.
+        if cached is not None and has_tokenizer(cached) and (cached / "generation_config.json").is_file():
             return cached
         try:
-            return _download(name, revision, with_weights)
+            return _download(name, revision, with_weights, vet)
         except (httpx.TransportError, errors.OfflineModeIsEnabled):
             if cached is None:
                 raise
-            logging.getLogger(__name__).warning("Hugging Face is out of reach; the cached %s has no tokenizer", name)
+            logging.getLogger(__name__).warning("Hugging Face is out of reach; the cached %s may lack files", name)
             return cached
     except errors.GatedRepoError as error:
         raise StartError(f"model {name!r} is gated: accept its terms on Hugging Face and set HF_TOKEN") from error
@@ -78,7 +83,7 @@ def _cached_folder(name: str, revision: str | None, with_weights: bool) -> Path 
     return folder if not with_weights or all((folder / file).is_file() for file in weights) else None
 
 
-def _download(name: str, revision: str | None, with_weights: bool) -> Path:
+def _download(name: str, revision: str | None, with_weights: bool, vet: Vet) -> Path:
     from huggingface_hub import hf_hub_download, list_repo_files
 
     def fetch(file: str) -> Path:
@@ -92,6 +97,7 @@ def _download(name: str, revision: str | None, with_weights: bool) -> Path:
     print(f"Downloading {name}", flush=True)
     folder = [fetch(file) for file in SMALL_FILES if file in files][0].parent  # noqa: RUF015
     if with_weights:
+        vet(folder)
         for file in _shards(fetch(WEIGHTS_INDEX)) if WEIGHTS_INDEX in files else [WEIGHTS_FILE]:
             print(f"Downloading {file}", flush=True)
             fetch(file)

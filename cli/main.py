@@ -2,9 +2,11 @@
 
 import contextlib
 import importlib
+import os
 import sys
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import Any, NoReturn
 
 import click
@@ -15,7 +17,7 @@ from baton.cli.options import flags_of, options_of, variable_name
 from baton.cluster.errors import StartError
 from baton.cluster.logs import setup_logging
 from baton.cluster.process import follow_parent
-from baton.cluster.settings import Settings
+from baton.cluster.settings import GATEWAY, ROUTER, Settings
 
 SERVERS = {
     "up": "Start and supervise a whole local cluster.",
@@ -70,7 +72,7 @@ def _serve(command: str, model: str | None = None, default_model: str | None = N
         from baton.cli.hub import resolve_model
 
         with_weights = command != "router" and settings.load_format != "dummy"
-        folder = resolve_model(settings.model, settings.revision, with_weights)
+        folder = resolve_model(settings.model, settings.revision, with_weights, partial(_check_architecture, settings))
         name = settings.served_model_name or settings.model
         settings = replace(settings, model=str(folder), revision=None, served_model_name=name)
     if command == "up":
@@ -82,6 +84,12 @@ def _serve(command: str, model: str | None = None, default_model: str | None = N
         from baton.proto.cluster_pb2 import ROLE_DECODE, ROLE_PREFILL
 
         serve(settings, ROLE_PREFILL if command == "prefill" else ROLE_DECODE)
+
+
+def _check_architecture(settings: Settings, folder: Path) -> None:
+    from baton.engine.loading import check_architecture
+
+    check_architecture(replace(settings, model=str(folder)))
 
 
 def _check(command: str, settings: Settings) -> None:
@@ -98,6 +106,9 @@ def _check(command: str, settings: Settings) -> None:
         raise StartError("with --prefill 0 and --local-prefill never, no node would compute a prompt")
     if command not in ("up", "gateway"):
         cluster_secret(settings)
+    # click reads an empty variable as an unset one, which here would leave the door open.
+    if command in GATEWAY | ROUTER and settings.api_key is None and os.environ.get(variable_name("api_key")) == "":
+        raise StartError(f"{variable_name('api_key')} is empty; give it a key, or unset it to serve without one")
     Keys(settings.api_key, settings.admin_key)
     mutual_tls(settings)
     check_https(settings)

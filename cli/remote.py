@@ -9,7 +9,7 @@ import click
 import httpx
 
 from baton.cluster.addresses import WILDCARD_HOSTS, join_address
-from baton.cluster.keys import bearer_metadata
+from baton.cluster.keys import Keys, bearer_metadata
 from baton.cluster.settings import Settings
 
 TIMEOUT_S = 15.0
@@ -24,6 +24,7 @@ def server_url(settings: Settings) -> str:
 
 @contextmanager
 def connect(url: str, api_key: str | None) -> Iterator[httpx.Client]:
+    Keys(api_key)  # or httpx would quote a malformed key in its error
     headers, trusted = bearer_metadata(api_key), ssl.create_default_context()  # which honours SSL_CERT_FILE
     try:
         with httpx.Client(base_url=url, headers=headers, verify=trusted, timeout=TIMEOUT_S, trust_env=False) as http:

@@ -10,6 +10,7 @@ import os
 import re
 import secrets
 import threading
+import time
 from collections.abc import Callable, Mapping
 from typing import Protocol, Self
 
@@ -114,6 +115,7 @@ def new_member(role: Role, host: str, address: str, metrics_address: str) -> Mem
         state=STATE_STARTING,
         host=host,
         pid=os.getpid(),
+        started_ms=time.time_ns() // 1_000_000,
         address=address,
         metrics_address=metrics_address,
     )

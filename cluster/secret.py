@@ -40,9 +40,12 @@ def own_secret() -> str:
             with tempfile.NamedTemporaryFile("w", dir=path.parent) as draft, suppress(FileExistsError):
                 print(secrets.token_hex(32), file=draft, flush=True)
                 os.link(draft.name, path)
-        return path.read_text().strip()
+        secret = path.read_text().strip()
     except OSError as error:
         raise StartError(f"cannot keep a secret in {path} ({error.strerror}); pass --cluster-secret") from error
+    if len(secret) < MIN_SECRET_CHARACTERS:
+        raise StartError(f"the secret in {path} has fewer than {MIN_SECRET_CHARACTERS} characters; remove the file")
+    return secret
 
 
 class Handshake:

@@ -87,7 +87,7 @@ class Settings:
     threads: int | None = flag(None, NODE, "Compute threads of a node on a CPU; its share of cores if unset.", min=1)
     transport: Literal["auto", "tcp", "ipc"] = flag("auto", NODE, "How pages travel; auto takes ipc on one host.")
     local_prefill: Literal["fallback", "never"] = flag(
-        "fallback", NODE, "When a decode node computes a new prompt: only while no prefill node lives, or never."
+        "fallback", NODE, "When a decode node computes a new prompt: only while no prefill node can, or never."
     )
     deterministic: bool = flag(False, NODE, "Bitwise equal results however work is batched, cached or handed off.")
     watchdog_timeout: float = flag(300.0, NODE, "Seconds after which a node whose step is stuck ends itself.", min=1)

@@ -58,6 +58,14 @@ def load_runner(settings: Settings, allocate_pool: AllocatePool, progress: Calla
         ) from error
 
 
+def check_architecture(settings: Settings) -> None:
+    """Raises StartError if config.json alone shows that the model cannot be served."""
+    try:
+        read_architecture(Config.read(Path(settings.model), _overrides(settings.json_model_override_args)))
+    except ModelError as error:
+        raise StartError(str(error)) from error
+
+
 def _load(settings: Settings, allocate_pool: AllocatePool, progress: Callable[[str], None]) -> LoadedModel:
     _check_pages(settings.page_size, settings.kv_tokens)
     folder = Path(settings.model)

@@ -43,7 +43,7 @@ class Fields(msgspec.Struct, kw_only=True):
                     honoured[name] = item
             elif name in cls.unsupported:
                 _require_neutral(item, cls.unsupported[name], _join(path, name))
-            elif name not in cls.ignored:
+            elif item is not None and name not in cls.ignored:
                 param = _join(path, name[:100])
                 raise RequestError(f"Unknown field {param!r}.", param)
         return convert(honoured, cls, path)
@@ -74,14 +74,17 @@ class Sampling(Fields, kw_only=True):
         "ebnf": (),
         "stop_regex": ([],),
         "custom_params": ({},),
+        "spaces_between_special_tokens": (True,),
+        "include_stop_str_in_output": (False,),
+        "use_beam_search": (False,),
     }
 
     def sampling_params(self, max_new_tokens: int | None) -> pb.SamplingParams:
         values = {name: getattr(self, name) for name in Sampling.__struct_fields__}
         if self.seed is not None:
             values["seed"] = self.seed % 2**64
-        if isinstance(self.stop, str):
-            values["stop"] = [self.stop] if self.stop else []
+        stops = [self.stop] if isinstance(self.stop, str) else self.stop or []
+        values["stop"] = [stop for stop in stops if stop]
         return pb.SamplingParams(max_new_tokens=max_new_tokens, **values)
 
 

@@ -42,6 +42,7 @@ class GenerateRequest(Fields, kw_only=True):
         "token_ids_logprob": ([],),
         "return_hidden_states": (False,),
         "return_entropy": (False,),
+        "return_routed_experts": (False,),
         "session_params": (),
         "custom_logit_processor": (),
     }

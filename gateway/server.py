@@ -59,7 +59,7 @@ async def _run(settings: Settings, listener: socket.socket, stop: asyncio.Event)
     address = join_address(host, listener.getsockname()[1])
     member = new_member(ROLE_GATEWAY, host, address, address)
     keys = Keys(settings.api_key, settings.admin_key)
-    client = Client(api_key=keys.api_key or keys.admin_key, tls=mutual_tls(settings))
+    client = Client(api_key=keys.api_key, tls=mutual_tls(settings))
     async with open_membership(settings) as membership, client:
 
         def follow_routers() -> None:

@@ -29,18 +29,21 @@ def read_json_object(path: Path) -> dict[str, Any]:
 class Config:
     """Checked access to a model's config. A key that is absent or null takes the caller's default."""
 
-    def __init__(self, values: Mapping[str, Any]) -> None:
+    def __init__(self, values: Mapping[str, Any], unread_overrides: set[str] | None = None) -> None:
         self.values = values
+        self.unread_overrides = set() if unread_overrides is None else unread_overrides
 
     @classmethod
     def read(cls, folder: Path, overrides: Mapping[str, Any]) -> "Config":
-        return cls(_split_rope(read_json_object(folder / "config.json")) | _split_rope(overrides))
+        values, overrides = _split_rope(read_json_object(folder / "config.json")), _split_rope(overrides)
+        return cls(values | overrides, {key for key, value in overrides.items() if value != values.get(key)})
 
     def with_defaults(self, **defaults: Any) -> "Config":
         """Fills absent keys only. A null stays, since it may mean something else, such as no window."""
-        return Config(defaults | dict(self.values))
+        return Config(defaults | dict(self.values), self.unread_overrides)
 
     def get(self, key: str, default: Any = None) -> Any:
+        self.unread_overrides.discard(key)
         value = self.values.get(key)
         return default if value is None else value
 

@@ -7,7 +7,7 @@ import torch
 
 from baton.kernels.batch import Batch
 from baton.models import families
-from baton.models.config import Config
+from baton.models.config import Config, ModelError
 from baton.models.weights import Shapes, Weights
 
 
@@ -68,4 +68,9 @@ def read_architecture(config: Config) -> Architecture:
     model_type = config.get("model_type", known[0] if known else None)
     if not isinstance(model_type, str) or model_type not in ARCHITECTURES:
         raise config.refusal("model_type", f"Baton serves {', '.join(ARCHITECTURES)}")
-    return ARCHITECTURES[model_type][1](config)
+    architecture = ARCHITECTURES[model_type][1](config)
+    if config.unread_overrides:
+        raise ModelError(
+            f"--json-model-override-args sets {min(config.unread_overrides)!r}, which would change nothing"
+        )
+    return architecture

@@ -34,7 +34,7 @@ STATE_PAUSED: State
 STATE_DRAINING: State
 
 class Member(_message.Message):
-    __slots__ = ("id", "role", "state", "host", "pid", "address", "metrics_address", "capacity", "load", "progress", "routers")
+    __slots__ = ("id", "role", "state", "host", "pid", "address", "metrics_address", "capacity", "load", "progress", "routers", "started_ms")
     ID_FIELD_NUMBER: _ClassVar[int]
     ROLE_FIELD_NUMBER: _ClassVar[int]
     STATE_FIELD_NUMBER: _ClassVar[int]
@@ -46,6 +46,7 @@ class Member(_message.Message):
     LOAD_FIELD_NUMBER: _ClassVar[int]
     PROGRESS_FIELD_NUMBER: _ClassVar[int]
     ROUTERS_FIELD_NUMBER: _ClassVar[int]
+    STARTED_MS_FIELD_NUMBER: _ClassVar[int]
     id: str
     role: Role
     state: State
@@ -57,7 +58,8 @@ class Member(_message.Message):
     load: Load
     progress: str
     routers: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, id: _Optional[str] = ..., role: _Optional[_Union[Role, str]] = ..., state: _Optional[_Union[State, str]] = ..., host: _Optional[str] = ..., pid: _Optional[int] = ..., address: _Optional[str] = ..., metrics_address: _Optional[str] = ..., capacity: _Optional[_Union[Capacity, _Mapping]] = ..., load: _Optional[_Union[Load, _Mapping]] = ..., progress: _Optional[str] = ..., routers: _Optional[_Iterable[str]] = ...) -> None: ...
+    started_ms: int
+    def __init__(self, id: _Optional[str] = ..., role: _Optional[_Union[Role, str]] = ..., state: _Optional[_Union[State, str]] = ..., host: _Optional[str] = ..., pid: _Optional[int] = ..., address: _Optional[str] = ..., metrics_address: _Optional[str] = ..., capacity: _Optional[_Union[Capacity, _Mapping]] = ..., load: _Optional[_Union[Load, _Mapping]] = ..., progress: _Optional[str] = ..., routers: _Optional[_Iterable[str]] = ..., started_ms: _Optional[int] = ...) -> None: ...
 
 class Proof(_message.Message):
     __slots__ = ("nonce", "mac")

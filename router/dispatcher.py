@@ -97,7 +97,7 @@ class Dispatcher:
         else:
             node = self.fleet.nodes[member.id] = NodeView(member, link)
         if member.state != earlier_state:
-            for mismatch in self.fleet.mismatches(node) if member.state == STATE_READY else ():
+            for mismatch in self.fleet.mismatches() if member.state == STATE_READY else ():
                 log.warning("%s", mismatch)
             self.tick(now)
 
@@ -178,13 +178,12 @@ class Dispatcher:
         if journal.culprits:
             # Either end of a failed hand-off may be the one that is cut off, and it now looks the idlest.
             place = partial(place, avoid=last.nodes)
+        # A reply never changes weights in its middle, and an exact one stays on the same kind of device.
         like = last.runner.capacity.fingerprint
         # A draining node finishes what it has begun, if nobody else can.
         reachable = (node for node in last.nodes if self.fleet.nodes.get(node.id) is node)
         draining = [node for node in reachable if node.draining and not node.released]
-        placement = place(like) or place(like, draining)
-        # An exact answer stays exact only on the same kind of node.
-        return placement or (None if like.deterministic else place())
+        return place(like) or place(like, draining)
 
     def _place(self, journal: Journal, now: float) -> bool:
         if (placement := self._choose(journal, now)) is None:

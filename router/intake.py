@@ -1,6 +1,7 @@
 """Checks a request and turns it into a job for the nodes. No request value gets past here unchecked."""
 
 import secrets
+import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -54,6 +55,9 @@ class Intake:
         generation_path = Path(folder, "generation_config.json")
         generation_config = read_json_object(generation_path) if generation_path.exists() else {}
         self._defaults = read_defaults(generation_config)
+        self._default_new_tokens = generation_config.get("max_new_tokens") or sys.maxsize
+        if type(self._default_new_tokens) is not int or self._default_new_tokens < 1:
+            raise StartError(f"{generation_path.name}: max_new_tokens must be a positive integer")
         self._end_tokens = _end_tokens(config, "config.json") | _end_tokens(generation_config, generation_path.name)
         self.tokenizer = load_tokenizer(folder)
         if self.tokenizer and self.tokenizer.eos_token_id is not None:
@@ -143,6 +147,7 @@ class Intake:
             # 53 bits survive a JSON reader that has only doubles.
             seed = params.seed if params.HasField("seed") else secrets.randbits(53)
             default = limits.common_length - prompt_tokens if limits.common_length > prompt_tokens else room
+            default = min(default, self._default_new_tokens)
             max_new_tokens = params.max_new_tokens if params.HasField("max_new_tokens") else default
         if max_new_tokens > room:
             total = prompt_tokens + max_new_tokens

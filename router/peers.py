@@ -11,6 +11,7 @@ from baton.cluster.tls import MutualTls
 from baton.proto import inference_pb2 as pb
 from baton.proto.cluster_pb2 import ROLE_ROUTER, Member
 from baton.proto.inference_pb2_grpc import InferenceStub
+from baton.router.placement import Fleet
 
 CALL_TIMEOUT_S = 2.0
 
@@ -18,25 +19,34 @@ log = logging.getLogger(__name__)
 
 
 class Peers:
-    def __init__(self, router_id: str, membership: Membership, tls: MutualTls | None) -> None:
+    def __init__(self, router_id: str, membership: Membership, fleet: Fleet, tls: MutualTls | None) -> None:
         self._router_id = router_id
         self._membership = membership
+        self._fleet = fleet
         self._tls = tls
 
-    def members(self) -> list[Member]:
+    def _listed(self) -> list[Member]:
         members = self._membership.members.values()
         return [member for member in members if member.role == ROLE_ROUTER and member.id != self._router_id]
 
-    async def abort(self, request: pb.AbortRequest, authorization: str) -> int:
-        """Passes an abort on with its caller's key, and returns how many requests it ended."""
-        request = pb.AbortRequest(rid=request.rid, abort_all=request.abort_all, this_router_only=True)
-        return sum(await asyncio.gather(*(self._abort_on(peer, request, authorization) for peer in self.members())))
+    def live(self) -> list[Member]:
+        """A dead router keeps its lease for a while, but its streams to the nodes end at once."""
+        attached = {router for node in self._fleet.nodes.values() for router in node.member.routers}
+        return [peer for peer in self._listed() if peer.id in attached or not attached]
 
-    async def _abort_on(self, router: Member, request: pb.AbortRequest, authorization: str) -> int:
+    async def abort(self, request: pb.AbortRequest, authorization: str) -> tuple[int, bool]:
+        """Passes an abort on with its caller's key. Says how many it ended, and whether it reached all that live."""
+        request = pb.AbortRequest(rid=request.rid, abort_all=request.abort_all, this_router_only=True)
+        peers = self._listed()
+        counts = await asyncio.gather(*(self._abort_on(peer, request, authorization) for peer in peers))
+        missed = [peer for peer, count in zip(peers, counts, strict=True) if count is None]
+        return sum(filter(None, counts)), not any(peer in missed for peer in self.live())
+
+    async def _abort_on(self, router: Member, request: pb.AbortRequest, authorization: str) -> int | None:
         try:
             async with open_channel(router.address, self._tls) as channel:
                 metadata = [("authorization", authorization)]
                 return (await InferenceStub(channel).Abort(request, timeout=CALL_TIMEOUT_S, metadata=metadata)).aborted
         except grpc.aio.AioRpcError as error:
             log.warning("an abort did not reach %s: %s", router.id, error.details())
-            return 0
+            return None

@@ -116,11 +116,15 @@ class Fleet:
         self.nodes: dict[str, NodeView] = {}
         self._model_digest = model_digest
 
-    def ready(self, role: Role) -> Iterator[NodeView]:
-        for node in self.nodes.values():
-            member = node.member
-            if member.role == role and member.state == STATE_READY and self._serves_our_model(node):
-                yield node
+    def served(self) -> NodeView | None:
+        """The oldest ready decode node. Its fingerprint is the cluster's, so that one name means one model."""
+        return min(self._ready(ROLE_DECODE), key=lambda node: node.member.started_ms, default=None)
+
+    def ready(self, role: Role, like: Fingerprint | None = None) -> Iterator[NodeView]:
+        """With the fingerprint `like`, or else the cluster's."""
+        if like is None and (served := self.served()):
+            like = served.capacity.fingerprint
+        return (node for node in self._ready(role) if like is None or node.capacity.fingerprint == like)
 
     def place(
         self,
@@ -133,14 +137,13 @@ class Fleet:
     ) -> Placement | None:
         """For `length` tokens that may grow to `max_length`.
 
-        It chooses among the ready nodes and `also`, and only those with the fingerprint `like` if there is one.
+        It chooses among `also` and the ready nodes, which have the fingerprint `like` if there is one.
         Those in `avoid` are the last choice.
         """
 
         def candidates(role: Role, needed: int) -> list[NodeView]:
-            nodes = (*self.ready(role), *(node for node in also if node.member.role == role))
-            fitting = (node for node in nodes if node.max_length >= needed)
-            return [node for node in fitting if like is None or node.capacity.fingerprint == like]
+            nodes = (*self.ready(role, like), *(node for node in also if node.member.role == role))
+            return [node for node in nodes if node.max_length >= needed]
 
         def prefill_cost(node: NodeView) -> tuple[int, ...]:
             return node in avoid, node.queued_tokens, node.requests, -node.member.load.kv_pages.free
@@ -153,21 +156,24 @@ class Fleet:
         decodes = sorted(candidates(ROLE_DECODE, max_length), key=decode_cost)
         for decode in decodes:
             for prefill in prefills:
-                if prefill.capacity.fingerprint == decode.capacity.fingerprint and not decode.shuns(prefill.id, now):
+                if not decode.shuns(prefill.id, now):
                     # One token needs no transfer.
                     return Placement(prefill) if max_length == length + 1 else Placement(decode, prefill)
         # A transport that was asked for and cannot work is an error to show, not one to compute around.
         return next((Placement(node) for node in decodes if node.capacity.computes_prompts and not node.refusals), None)
 
-    def mismatches(self, node: NodeView) -> Iterator[str]:
-        """Why a ready node is of no use to this router, or to one of the other role."""
-        if not self._serves_our_model(node):
-            yield f"{node.id} serves another model than this router: their config.json files differ"
-            return
-        yield from node.refusals.values()
-        for other in self.ready(ROLE_PREFILL if node.member.role == ROLE_DECODE else ROLE_DECODE):
-            if mismatch := describe_mismatch(node.capacity.fingerprint, other.capacity.fingerprint):
-                yield f"{node.id} cannot pair with {other.id}: {mismatch}"
+    def mismatches(self) -> Iterator[str]:
+        """Why some ready nodes get no work."""
+        served = self.served()
+        for node in self.nodes.values():
+            if node.member.state != STATE_READY:
+                continue
+            fingerprint = node.capacity.fingerprint
+            if fingerprint.model != self._model_digest:
+                yield f"{node.id} serves another model than this router: their config.json files differ"
+            elif served and (mismatch := describe_mismatch(fingerprint, served.capacity.fingerprint)):
+                yield f"{node.id} gets no work beside {served.id}: {mismatch}"
+            yield from node.refusals.values()
 
     def why_no_placement(self) -> str:
         if not any(self.ready(ROLE_DECODE)):
@@ -176,9 +182,15 @@ class Fleet:
             reason = "no prefill node is ready, and no decode node can compute the prompt itself"
         else:
             reason = "no pair of nodes can serve the request"
-        ready = (node for node in self.nodes.values() if node.member.state == STATE_READY)
-        mismatch = next((mismatch for node in ready for mismatch in self.mismatches(node)), "")
+        mismatch = next(self.mismatches(), "")
         return f"{reason} ({mismatch})" if mismatch else reason
 
-    def _serves_our_model(self, node: NodeView) -> bool:
-        return node.capacity.fingerprint.model == self._model_digest
+    def _ready(self, role: Role) -> Iterator[NodeView]:
+        for node in self.nodes.values():
+            member = node.member
+            if (
+                member.role == role
+                and member.state == STATE_READY
+                and node.capacity.fingerprint.model == self._model_digest
+            ):
+                yield node

@@ -1,5 +1,6 @@
 """Sampling values: their ranges, the model's defaults, and the form that a kernel may trust."""
 
+import logging
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -24,7 +25,18 @@ RANGES = {
     "frequency_penalty": Range(-2, 2, neutral=0),
     "repetition_penalty": Range(0.01, 100, neutral=1),
 }
-MODEL_DEFAULTS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
+# Keys of generation_config.json that make Transformers generate otherwise than we do.
+UNAPPLIED_DEFAULTS = (
+    "bad_words_ids",
+    "begin_suppress_tokens",
+    "forced_bos_token_id",
+    "forced_eos_token_id",
+    "min_new_tokens",
+    "no_repeat_ngram_size",
+    "sequence_bias",
+    "stop_strings",
+    "suppress_tokens",
+)
 # Below either of these, only the likeliest token is left.
 GREEDY_TEMPERATURE = 1e-5
 GREEDY_TOP_P = 1e-9
@@ -34,7 +46,11 @@ MAX_TOP_LOGPROBS = 20
 def read_defaults(generation_config: Mapping[str, Any]) -> dict[str, float]:
     """The value of every field that a request leaves unset."""
     defaults = {name: allowed.neutral for name, allowed in RANGES.items()}
-    for name in MODEL_DEFAULTS:
+    if unapplied := [name for name in UNAPPLIED_DEFAULTS if generation_config.get(name)]:
+        logging.getLogger(__name__).warning(
+            "generation_config.json sets %s, which Baton does not apply", ", ".join(unapplied)
+        )
+    for name in RANGES:
         if (value := generation_config.get(name)) is not None:
             if fault := _describe_fault(name, value):
                 raise StartError(f"generation_config.json: {fault}")

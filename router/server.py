@@ -61,7 +61,7 @@ async def _serve(settings: Settings, stop: asyncio.Event) -> None:
 
     async with open_membership(settings) as membership:
         streams = NodeStreams(member.id, membership, dispatcher, secret, tls)
-        service = InferenceService(member, model_name, keys, admission, fleet, Peers(member.id, membership, tls))
+        service = InferenceService(member, model_name, keys, admission, fleet, Peers(member.id, membership, fleet, tls))
         inference_pb2_grpc.add_InferenceServicer_to_server(service, server)
         health = Health(server, inference_pb2.DESCRIPTOR.services_by_name["Inference"])
         await health.set_serving(False)

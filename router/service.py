@@ -76,7 +76,10 @@ class InferenceService(InferenceServicer):
             await context.abort(grpc.StatusCode.INVALID_ARGUMENT, "give the rid to abort, or abort_all")
         aborted = self._admission.abort(None if request.abort_all else request.rid)
         if not request.this_router_only:
-            aborted += await self._peers.abort(request, authorization)
+            elsewhere, reached_all = await self._peers.abort(request, authorization)
+            aborted += elsewhere
+            if not reached_all and (request.abort_all or not aborted):
+                await context.abort(grpc.StatusCode.UNAVAILABLE, "the abort did not reach every router")
         return pb.AbortResponse(aborted=aborted)
 
     async def ListModels(
@@ -85,7 +88,7 @@ class InferenceService(InferenceServicer):
         await self._authorize(context)
         model = pb.ListModelsResponse.Model(id=self._model_name, created=self._created)
         if limits := self._admission.limits():
-            model.context_length, model.vocab_size = limits.context_length, limits.vocab_size
+            model.context_length, model.vocab_size = limits.max_length, limits.vocab_size
         return pb.ListModelsResponse(models=[model])
 
     async def GetCluster(
@@ -93,12 +96,9 @@ class InferenceService(InferenceServicer):
     ) -> pb.GetClusterResponse:
         await self._authorize(context)
         reason = self.why_not_ready()
-        # A dead router keeps its lease for a while, but its streams to the nodes end at once.
-        attached = {router for node in self._fleet.nodes.values() for router in node.member.routers}
-        peers = [peer for peer in self._peers.members() if peer.id in attached or not attached]
         return pb.GetClusterResponse(
             nodes=sorted((node.member for node in self._fleet.nodes.values()), key=lambda node: (node.role, node.id)),
-            routers=sorted([self._member, *peers], key=lambda router: router.id),
+            routers=sorted([self._member, *self._peers.live()], key=lambda router: router.id),
             ready=not reason,
             unready_reason=reason,
         )

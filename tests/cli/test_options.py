@@ -129,7 +129,10 @@ def test_a_part_gets_the_supervisors_settings_and_its_secrets_by_environment(mon
 def test_only_the_needed_files_are_downloaded_and_a_cached_model_asks_for_nothing(tmp_path, monkeypatch):
     import huggingface_hub as hub
 
-    small, shards = ["config.json", "tokenizer.json"], ["model-1.safetensors", "model-2.safetensors"]
+    small, shards = (
+        ["config.json", "generation_config.json", "tokenizer.json"],
+        ["model-1.safetensors", "model-2.safetensors"],
+    )
     extras = ["consolidated.safetensors", "onnx/model.onnx", "original/tokenizer.model", "pytorch_model.bin"]
 
     def download(name, file, revision):
@@ -143,7 +146,12 @@ def test_only_the_needed_files_are_downloaded_and_a_cached_model_asks_for_nothin
     monkeypatch.setattr(hub, "list_repo_files", lambda name, revision: [*small, *shards, *extras, index])
     monkeypatch.setattr(hub, "hf_hub_download", download)
     monkeypatch.setattr(hub, "try_to_load_from_cache", cached)
+    for file in ("config.json", "tokenizer.json"):  # as loading only the tokenizer leaves a cache
+        download("some/model", file, None)
     assert sorted(os.listdir(resolve_model("some/model", None, with_weights=False))) == small
+    with pytest.raises(ZeroDivisionError):
+        resolve_model("some/model", None, with_weights=True, vet=lambda folder: 1 / 0)
+    assert sorted(os.listdir(tmp_path)) == small
     assert set(os.listdir(resolve_model("some/model", None, with_weights=True))) == {*small, *shards, index}
     monkeypatch.setattr(hub, "list_repo_files", None)
     assert resolve_model("some/model", None, with_weights=True) == tmp_path

@@ -14,7 +14,8 @@ from baton.cluster.tls import MutualTls
 from baton.proto import inference_pb2 as pb
 from baton.proto.inference_pb2_grpc import InferenceStub
 from tests.cluster.certificates import make_certificate
-from tests.e2e.calls import body
+from tests.cluster.etcd_server import free_ports
+from tests.e2e.calls import body, http
 from tests.running import BATON, running_cluster
 
 SECRETS = {
@@ -108,6 +109,26 @@ async def test_the_client_says_that_its_key_was_refused(cluster, tls):
     async with Client([cluster.grpc_address], api_key="wrong", tls=tls) as client:
         with pytest.raises(RequestError, match="API key"):
             await anext(client.generate(REQUEST))
+
+
+def test_a_gateway_with_only_the_admin_key_lends_it_to_nobody(cluster, tls):
+    [port] = free_ports(1)
+    env = {"BATON_ADMIN_KEY": "admin-key", "BATON_TLS_CA": tls.ca, "BATON_TLS_CERT": tls.cert, "BATON_TLS_KEY": tls.key}
+    with subprocess.Popen(
+        [*BATON, "gateway", f"--cluster={cluster.name}", f"--port={port}"], env=os.environ | env
+    ) as gateway:
+        try:
+            reply = cluster.wait_until(lambda: http.post(f"http://127.0.0.1:{port}/generate", json=body([5], 3)))
+            assert reply.status_code == 401
+        finally:
+            gateway.terminate()
+
+
+def test_an_empty_key_variable_never_means_no_key():
+    result = subprocess.run(
+        [*BATON, "gateway"], env=os.environ | {"BATON_API_KEY": ""}, capture_output=True, text=True, timeout=60
+    )
+    assert "BATON_API_KEY is empty" in result.stderr
 
 
 def test_the_commands_take_the_key(cluster, tls):

@@ -143,6 +143,13 @@ async def test_absent_and_null_fields_are_left_to_the_router(gateway):
         assert gateway.router.last_request.sampling_params == pb.SamplingParams(max_new_tokens=max_new_tokens)
 
 
+async def test_what_sglangs_and_vllms_clients_always_send_is_accepted(gateway):
+    sampling = {"spaces_between_special_tokens": True, "stop": [""]}
+    assert (await gateway.post(GENERATE, return_routed_experts=False, sampling_params=sampling)).is_success
+    assert not gateway.router.last_request.sampling_params.stop
+    assert (await gateway.post(CHAT, guided_json=None, use_beam_search=False)).is_success
+
+
 async def test_messages_are_normalised(gateway):
     messages = [
         {"role": "developer", "content": [{"type": "text", "text": "a"}, {"type": "text", "text": "b"}]},

@@ -57,6 +57,12 @@ def test_an_override_in_one_spelling_replaces_the_other(tmp_path):
     assert read(tmp_path, old, rope_scaling=None).rope["rope_type"] == "default"
 
 
+@pytest.mark.parametrize("key", ["max_positon_embeddings", "eos_token_id"])
+def test_an_override_that_would_change_nothing_is_refused(tmp_path, key):
+    with pytest.raises(ModelError, match=key):
+        read(tmp_path, {"model_type": "llama"}, **{key: 5})
+
+
 def test_yarn_does_not_stretch_a_context_that_is_already_stretched(tmp_path):
     values = {"model_type": "qwen2", "max_position_embeddings": 131072, "rope_scaling": {"type": "yarn", **YARN}}
     assert read(tmp_path, values).max_positions == 131072
@@ -82,7 +88,7 @@ def test_any_json_value_is_read_or_refused_in_one_line(tmp_path):
     for _ in range(2000):
         overrides = {rng.choice(keys): rng.choice(values) for _ in range(2)}
         try:
-            read(tmp_path, {"model_type": rng.choice(FAMILIES)}, **overrides)
+            read(tmp_path, {"model_type": rng.choice(FAMILIES)} | overrides)
         except ModelError as error:
             assert "\n" not in str(error)
             refusals += 1

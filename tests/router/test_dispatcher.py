@@ -151,6 +151,14 @@ def test_a_node_of_another_model_gets_no_work(dispatcher):
     assert not stranger.jobs and "another model" in caller.error.message
 
 
+def test_a_decode_node_with_other_weights_gets_no_request_and_no_failover(dispatcher, caplog):
+    first, stranger = FakeNode(dispatcher, "d1"), FakeNode(dispatcher, "d2", fingerprint={"weights": "tuned"})
+    for _ in range(4):
+        Caller(dispatcher)
+    dispatcher.on_node_lost("d1", 0)
+    assert len(first.jobs) == 4 and not stranger.jobs and "d2 gets no work beside d1: weights differs" in caplog.text
+
+
 def test_an_exact_request_fails_over_only_to_the_same_kind_of_node(dispatcher):
     FakeNode(dispatcher, "d1", fingerprint={"deterministic": "H100"})
     Caller(dispatcher)

@@ -189,6 +189,16 @@ def test_unset_values_come_from_the_model_and_then_are_neutral(tmp_path):
     assert sampling(defaults | {"do_sample": False}, temperature=2).temperature == 2
 
 
+def test_an_unset_length_is_the_models_default_or_what_every_node_holds(tmp_path, caplog):
+    def default_length(limits, **generation_config):
+        return bare_intake(tmp_path, **generation_config).prepare(request(), limits).job.max_length
+
+    prompt_length = len(request().input_ids.ids)
+    assert default_length(LIMITS, max_new_tokens=7, suppress_tokens=[3]) == prompt_length + 7
+    assert "suppress_tokens" in caplog.text
+    assert default_length(Limits(1000, 4096, 2048, common_length=512)) == 512
+
+
 @pytest.mark.parametrize(
     ("name", "value"),
     [("temperature", "hot"), ("top_p", 2), ("top_k", 1.5), ("min_p", True), ("do_sample", 0), ("eos_token_id", ["x"])],
