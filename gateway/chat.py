@@ -96,7 +96,7 @@ def translate(body: Any) -> Call:
         "return_logprob": "logprobs",
         "top_logprobs_num": "top_logprobs",
     }
-    return Call(request, ChatReply(fields.logprobs, fields.include_usage()), fields.stream, names)
+    return Call(request, ChatReply(fields.logprobs, fields.options()), fields.stream, names)
 
 
 class ChatReply(OpenAIReply):

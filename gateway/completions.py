@@ -3,7 +3,7 @@
 from typing import Any, ClassVar
 
 from baton.gateway.fields import Count, Neutral, set_prompt
-from baton.gateway.openai import OpenAIReply, OpenAIRequest
+from baton.gateway.openai import OpenAIReply, OpenAIRequest, StreamOptions
 from baton.gateway.reply import Call, Json
 from baton.proto import inference_pb2 as pb
 
@@ -30,14 +30,14 @@ def translate(body: Any) -> Call:
     set_prompt(request, fields.prompt, "prompt")
     request.return_logprob = fields.logprobs is not None
     request.top_logprobs_num = fields.logprobs or 0
-    return Call(request, CompletionReply(request.return_logprob, fields.include_usage()), fields.stream, NAMES)
+    return Call(request, CompletionReply(request.return_logprob, fields.options()), fields.stream, NAMES)
 
 
 class CompletionReply(OpenAIReply):
     whole_object = chunk_object = "text_completion"
 
-    def __init__(self, with_logprobs: bool, include_usage: bool) -> None:
-        super().__init__(with_logprobs, include_usage)
+    def __init__(self, with_logprobs: bool, options: StreamOptions) -> None:
+        super().__init__(with_logprobs, options)
         self._text_offset = 0
 
     def whole_choice(self, event: pb.GenerateEvent, finish_reason: str | None) -> Json:

@@ -14,8 +14,9 @@ from baton.proto import inference_pb2 as pb
 
 class StreamOptions(Fields):
     include_usage: bool = False
+    continuous_usage_stats: bool = False
 
-    unsupported: ClassVar[Neutral] = {"include_obfuscation": (False,), "continuous_usage_stats": (False,)}
+    unsupported: ClassVar[Neutral] = {"include_obfuscation": (False,)}
 
 
 class OpenAIRequest(Sampling, kw_only=True):
@@ -50,8 +51,8 @@ class OpenAIRequest(Sampling, kw_only=True):
             priority=self.priority,
         )
 
-    def include_usage(self) -> bool:
-        return StreamOptions.parse(self.stream_options, "stream_options").include_usage
+    def options(self) -> StreamOptions:
+        return StreamOptions.parse(self.stream_options, "stream_options")
 
 
 class OpenAIReply(Reply):
@@ -60,11 +61,12 @@ class OpenAIReply(Reply):
     whole_object: ClassVar[str]
     chunk_object: ClassVar[str]
 
-    def __init__(self, with_logprobs: bool, include_usage: bool) -> None:
+    def __init__(self, with_logprobs: bool, options: StreamOptions) -> None:
         self.with_logprobs = with_logprobs
-        self._include_usage = include_usage
+        self._options = options
         self._envelope: Json = {}
         self._prompt_tokens = 0
+        self._completion_tokens = 0
 
     @abstractmethod
     def whole_choice(self, event: pb.GenerateEvent, finish_reason: str) -> Json: ...
@@ -81,11 +83,14 @@ class OpenAIReply(Reply):
     def chunks(self, event: pb.GenerateEvent) -> list[Json]:
         if not self._envelope:
             self._open(event.accepted, self.chunk_object)
-            if self._include_usage:
+            if self._options.include_usage:
                 self._envelope["usage"] = None
+        self._completion_tokens += len(event.token_ids)
+        if self._options.continuous_usage_stats:
+            self._envelope["usage"] = self._usage(event)
         finish_reason = FINISH_REASONS[event.finish.reason] if event.HasField("finish") else None
         chunks = [{**self._envelope, "choices": [choice]} for choice in self.chunk_choices(event, finish_reason)]
-        if finish_reason and self._include_usage:
+        if finish_reason and self._options.include_usage:
             chunks.append({**self._envelope, "choices": [], "usage": self._usage(event)})
         return chunks
 
@@ -93,10 +98,11 @@ class OpenAIReply(Reply):
         self._envelope = {"id": accepted.rid, "object": kind, "created": int(time.time()), "model": accepted.model}
         self._prompt_tokens = accepted.prompt_tokens
 
-    def _usage(self, last: pb.GenerateEvent) -> Json:
+    def _usage(self, event: pb.GenerateEvent) -> Json:
+        completion_tokens = event.finish.completion_tokens or self._completion_tokens
         return {
             "prompt_tokens": self._prompt_tokens,
-            "completion_tokens": last.finish.completion_tokens,
-            "total_tokens": self._prompt_tokens + last.finish.completion_tokens,
-            "prompt_tokens_details": {"cached_tokens": last.cached_tokens},
+            "completion_tokens": completion_tokens,
+            "total_tokens": self._prompt_tokens + completion_tokens,
+            "prompt_tokens_details": {"cached_tokens": event.cached_tokens},
         }

@@ -73,6 +73,15 @@ async def test_usage_comes_in_a_last_chunk_with_no_choices(gateway, path):
     assert {(chunk["usage"], chunk["id"]) for chunk in chunks} == {(None, gateway.router.last_request.rid)}
 
 
+async def test_continuous_usage_counts_the_tokens_so_far(gateway):
+    options = {"continuous_usage_stats": True}
+    count = 0
+    for chunk in chunks_of(await gateway.post(COMPLETIONS, stream=True, max_tokens=4, stream_options=options)):
+        count += len(chunk["choices"][0]["token_ids"])
+        assert chunk["usage"]["completion_tokens"] == count
+    assert chunk["usage"] == USAGE
+
+
 async def test_a_model_with_no_tokenizer_still_streams_its_tokens(gateway):
     gateway.router.has_text = False
     choices = [chunk["choices"][0] for chunk in chunks_of(await gateway.post(COMPLETIONS, stream=True, logprobs=2))]
