@@ -83,6 +83,9 @@ class Settings:
     chunked_prefill_size: int | None = flag(
         None, NODE, "Most prompt tokens in one step; 512 on a CPU and 8192 on a GPU if unset.", min=1
     )
+    itl_target: float | None = flag(
+        None, NODE, "Milliseconds between a stream's tokens that prompt chunks are sized to keep; off if unset.", min=1
+    )
     max_running_requests: int = flag(256, NODE, "Most requests in a node's batch.", min=1, max=4096)
     threads: int | None = flag(None, NODE, "Compute threads of a node on a CPU; its share of cores if unset.", min=1)
     transport: Literal["auto", "tcp", "ipc"] = flag("auto", NODE, "How pages travel; auto takes ipc on one host.")

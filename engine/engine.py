@@ -26,9 +26,9 @@ class Engine:
         """Whether another step is due even if nothing new arrives."""
         return self._in_flight is not None or self.scheduler.has_retired_pages
 
-    def launch(self) -> Plan:
+    def launch(self, now: float) -> Plan:
         """The first half of a step, which returns at once."""
-        plan = self.scheduler.plan()
+        plan = self.scheduler.plan(now)
         if plan.spans:
             self._runner.forward(plan)
         return plan

@@ -1,12 +1,19 @@
-"""CUDA graphs for decode steps, whose kernels are too short for Python to launch in time."""
+"""CUDA graphs for small steps, whose kernels are too short for Python to launch in time."""
 
+from array import array
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
 
 import torch
 
-from baton.engine.core.plan import Span
+from baton.engine.core.plan import Plan, Span
+from baton.kernels.attention_work import MOST_PADDED_CHUNKS
 from baton.kernels.batch import Batch, BatchBuilder
+
+# A longer step keeps the GPU busy for as long as Python takes to launch it.
+MOST_MIXED_ROWS = 1024
+# cuBLAS takes about as long for a part of this many rows as for all of them, and sometimes longer.
+MIXED_ROW_MULTIPLE = 128
 
 
 def bucket_sizes(max_rows: int) -> list[int]:
@@ -17,39 +24,62 @@ def bucket_sizes(max_rows: int) -> list[int]:
     return [size for size in sizes if size < max_rows] + [max_rows]
 
 
-class DecodeGraphs:
-    """`forward` maps a batch, whose `extra` holds its token ids, to hidden states.
+def mixed_bucket_sizes(max_tokens: int) -> list[int]:
+    largest = min(max_tokens, MOST_MIXED_ROWS)
+    sizes = [MIXED_ROW_MULTIPLE // 2, *range(MIXED_ROW_MULTIPLE, largest, MIXED_ROW_MULTIPLE)]
+    return [size for size in sizes if size < largest] + [largest]
 
-    The output head stays outside the graphs. It is one launch, and each graph would keep its own rows of logits.
+
+class StepGraphs:
+    """`forward` maps a batch, whose `extra` starts with its token ids, to hidden states.
+
+    Decode steps, in which every row samples, have graphs of their own that launch no prefill kernel. The output head
+    stays outside the graphs. It is one launch, and each graph would keep its own rows of logits.
     """
 
-    def __init__(self, forward: Callable[[Batch], torch.Tensor], builder: BatchBuilder, max_rows: int) -> None:
+    def __init__(
+        self, forward: Callable[[Batch], torch.Tensor], builder: BatchBuilder, max_rows: int, max_tokens: int
+    ) -> None:
         self._builder = builder
-        self._sizes = bucket_sizes(max_rows)
-        self._graphs: dict[int, tuple[torch.cuda.CUDAGraph, torch.Tensor]] = {}
+        self._sizes = {False: bucket_sizes(max_rows), True: mixed_bucket_sizes(max_tokens)}
+        self._graphs: dict[tuple[int, bool], tuple[torch.cuda.CUDAGraph, torch.Tensor]] = {}
+        buckets = [(size, mixed) for mixed, sizes in self._sizes.items() for size in sizes]
         memory_pool, stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
         stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(stream):
             # Largest first, so that the others fit in the memory that it leaves.
-            for size in reversed(self._sizes):
-                batch = self._padded([], [], size)
+            for size, mixed in sorted(buckets, reverse=True):
+                batch = self._padded([], array("i"), array("i"), size, mixed)
                 forward(batch)  # kernels cannot be compiled, nor cuBLAS set up, during a capture
                 graph = torch.cuda.CUDAGraph()
                 # torch.cuda.graph() would synchronise and empty the allocator's cache for every size.
                 graph.capture_begin(pool=memory_pool, capture_error_mode="thread_local")
                 try:
-                    self._graphs[size] = graph, forward(batch)
+                    self._graphs[size, mixed] = graph, forward(batch)
                 finally:
                     graph.capture_end()
         stream.synchronize()
 
-    def replay(self, spans: Sequence[Span], token_ids: Sequence[int]) -> torch.Tensor:
-        """The hidden states of spans of one token each. The next replay may overwrite them."""
-        size = self._sizes[bisect_left(self._sizes, len(spans))]
-        self._padded(spans, token_ids, size)  # fills the buffer that the graph reads
-        graph, hidden = self._graphs[size]
-        graph.replay()
-        return hidden[: len(spans)]
+    def covers(self, plan: Plan) -> bool:
+        return not plan.mixed or (
+            len(plan.token_ids) <= self._sizes[True][-1]
+            and sum(span.end - span.start > 1 for span in plan.spans) <= MOST_PADDED_CHUNKS
+        )
 
-    def _padded(self, spans: Sequence[Span], token_ids: Sequence[int], size: int) -> Batch:
-        return self._builder.build(spans, [*token_ids, *[0] * (size - len(spans))], pad_to=size)
+    def replay(self, plan: Plan) -> torch.Tensor:
+        """The hidden states of the rows that sample. The next replay may overwrite them."""
+        sizes = self._sizes[plan.mixed]
+        size = sizes[bisect_left(sizes, len(plan.token_ids))]
+        rows = plan.sampling_rows() if plan.mixed else array("i")
+        batch = self._padded(plan.spans, plan.token_ids, rows, size, plan.mixed)  # fills the buffer that graphs read
+        graph, hidden = self._graphs[size, plan.mixed]
+        graph.replay()
+        return hidden.index_select(0, batch.extra[size : size + len(rows)]) if plan.mixed else hidden[: len(plan.spans)]
+
+    def _padded(
+        self, spans: Sequence[Span], token_ids: "array[int]", rows: "array[int]", size: int, mixed: bool
+    ) -> Batch:
+        extra = array("i", [0]) * (2 * size if mixed else size)
+        extra[: len(token_ids)] = token_ids
+        extra[size : size + len(rows)] = rows
+        return self._builder.build(spans, extra, pad_to=size, mixed=mixed)

@@ -15,6 +15,7 @@ from baton.cluster.machine import host_memory_bytes, usable_cores
 from baton.cluster.settings import Settings
 from baton.engine.core.plan import Runner
 from baton.engine.device import pick_device, pick_dtype
+from baton.engine.graphs import MIXED_ROW_MULTIPLE, MOST_MIXED_ROWS
 from baton.engine.memory import Memory, PoolSizer, gibibytes
 from baton.engine.runner import CpuRunner, GpuRunner, Stepper
 from baton.engine.sampler import Sampler
@@ -41,6 +42,8 @@ class LoadedModel:
     weights_digest: str
     # What a decode step reads.
     weight_bytes: int
+    # A small step with a prompt chunk costs as much as if its tokens were rounded up to a multiple of this.
+    row_multiple: int
 
 
 def load_runner(settings: Settings, allocate_pool: AllocatePool, progress: Callable[[str], None]) -> LoadedModel:
@@ -84,8 +87,9 @@ def _load(settings: Settings, allocate_pool: AllocatePool, progress: Callable[[s
 
     page_shape = (2, architecture.kv_heads, settings.page_size, architecture.head_dim)
     page_bytes = architecture.layers * math.prod(page_shape) * dtype.itemsize
+    live_tokens = max_tokens + (min(max_tokens, MOST_MIXED_ROWS) if device.type == "cuda" else 0)  # graphs keep theirs
     # Twice what a step keeps alive, since the allocator's blocks never fit exactly.
-    step_numbers = 2 * (max_tokens * architecture.activations_per_token() + 3 * max_rows * architecture.vocab_size)
+    step_numbers = 2 * (live_tokens * architecture.activations_per_token() + 3 * max_rows * architecture.vocab_size)
     memory = _memory(device, weights.size_bytes, step_numbers * dtype.itemsize)
     sizer = PoolSizer(settings.page_size, page_bytes, context_length, max_rows)
     pages = sizer.pages(memory, settings.kv_tokens, settings.mem_fraction_static)
@@ -96,7 +100,14 @@ def _load(settings: Settings, allocate_pool: AllocatePool, progress: Callable[[s
     progress("compiling kernels and capturing CUDA graphs" if pool.is_cuda else "warming up")
     runner = GpuRunner(stepper, context_length, max_tokens) if pool.is_cuda else CpuRunner(stepper, threads)
     return LoadedModel(
-        runner, pool, architecture.vocab_size, context_length, chunk_tokens, weights.digest(), model.weight_bytes
+        runner,
+        pool,
+        architecture.vocab_size,
+        context_length,
+        chunk_tokens,
+        weights.digest(),
+        model.weight_bytes,
+        row_multiple=MIXED_ROW_MULTIPLE if pool.is_cuda else 1,
     )
 
 
@@ -154,6 +165,7 @@ def _batch_builder(
             device=device,
             context_length=context_length,
             graph_rows=settings.max_running_requests if device.type == "cuda" else 0,
+            graph_tokens=MOST_MIXED_ROWS if device.type == "cuda" else 0,
             exact=settings.deterministic,
         )
     except ValueError as error:

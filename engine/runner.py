@@ -3,18 +3,20 @@
 from array import array
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from itertools import accumulate
 
 import torch
 from torch import Tensor
 
 from baton.engine.core.plan import Plan, Sampled, Span
 from baton.engine.core.sequence import Sequence
-from baton.engine.graphs import DecodeGraphs
+from baton.engine.graphs import StepGraphs
 from baton.engine.sampler import SampledStep, Sampler
+from baton.kernels.attention_work import MOST_PADDED_CHUNKS
 from baton.kernels.batch import Batch, BatchBuilder
 from baton.models.registry import Model
 from baton.proto.node_pb2 import Job
+
+WARM_HEAD_ROWS = 256
 
 
 class Stepper:
@@ -32,9 +34,7 @@ class Stepper:
 
     def pack(self, plan: Plan) -> Batch:
         """Copies all that the forward pass needs. `extra` holds the token ids, then the rows that sample."""
-        ends = accumulate(span.end - span.start for span in plan.spans)
-        rows = array("i", [end - 1 for span, end in zip(plan.spans, ends, strict=True) if span.samples])
-        return self.builder.build(plan.spans, plan.token_ids + rows)
+        return self.builder.build(plan.spans, plan.token_ids + plan.sampling_rows())
 
     def hidden(self, batch: Batch) -> Tensor:
         ids = batch.extra[: len(batch.positions)]
@@ -43,7 +43,9 @@ class Stepper:
 
     @torch.inference_mode()
     def logits(self, batch: Batch) -> Tensor:
-        hidden = self.hidden(batch).index_select(0, batch.extra[len(batch.positions) :])
+        return self.head(self.hidden(batch).index_select(0, batch.extra[len(batch.positions) :]))
+
+    def head(self, hidden: Tensor) -> Tensor:
         return self.model.logits(hidden) if len(hidden) else hidden.new_empty(0, self.sampler.vocab_size)
 
     @torch.inference_mode()
@@ -60,17 +62,26 @@ class GpuRunner:
         self._stepper = stepper
         self._logits: Tensor | None = None
         with torch.inference_mode():
-            self._graphs = DecodeGraphs(stepper.hidden, stepper.builder, stepper.max_rows)
+            self._graphs = StepGraphs(stepper.hidden, stepper.builder, stepper.max_rows, max_tokens)
         torch.cuda.empty_cache()  # what the capture's stream cached is of no use to this one
         stepper.sampler.warm_up(stepper.pool.dtype)
         for plan in warm_up_plans(context_length, max_tokens, stepper.max_rows):
             self.forward(plan)
             self.sample(plan)()
+        self._warm_up_head()
+
+    @torch.inference_mode()
+    def _warm_up_head(self) -> None:
+        """cuBLAS picks its kernel by the number of rows, and stalls the step in which it first loads one."""
+        stepper = self._stepper
+        hidden = stepper.hidden(stepper.pack(_blank_plan([(0, 1)] * min(stepper.max_rows, WARM_HEAD_ROWS))))
+        for rows in range(1, len(hidden) + 1):
+            stepper.head(hidden[:rows])
 
     @torch.inference_mode()
     def forward(self, plan: Plan) -> None:
-        if len(plan.token_ids) == len(plan.sampling):
-            self._logits = self._stepper.model.logits(self._graphs.replay(plan.spans, plan.token_ids))
+        if self._graphs.covers(plan):
+            self._logits = self._stepper.head(self._graphs.replay(plan))
         else:
             self._logits = self._stepper.logits(self._stepper.pack(plan))
 
@@ -113,6 +124,8 @@ def warm_up_plans(context_length: int, max_tokens: int, max_rows: int) -> Iterat
     chunk = (longest - min(longest, max_tokens - 1, 128), longest)
     yield _blank_plan([chunk, decode][:max_rows])
     yield _blank_plan([decode], samples=False)
+    if min(max_rows, max_tokens // 2) > MOST_PADDED_CHUNKS:  # small, and yet no graph covers it
+        yield _blank_plan([(0, 2)] * (MOST_PADDED_CHUNKS + 1))
 
 
 def _halvings(size: int) -> list[int]:

@@ -107,15 +107,18 @@ def _next_segment(end: tl.tensor, tokens: tl.tensor) -> tuple[tl.tensor, ...]:
     return end + tokens, tokens
 
 
-@triton.jit(do_not_specialize=["first_block_word", "window"])
+@triton.jit(do_not_specialize=["window"])
 def _prefill_kernel(
-    q_ptr: tl.tensor, cache: tl.tensor, out: tl.tensor, words: tl.tensor, first_block_word: tl.tensor,
+    q_ptr: tl.tensor, cache: tl.tensor, out: tl.tensor, words: tl.tensor,
     q_stride: tl.tensor, window: tl.tensor, scale: tl.tensor,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, HEAD_DIM: tl.constexpr, PAGE: tl.constexpr, QUERIES: tl.constexpr,
     KEYS: tl.constexpr, DIMS: tl.constexpr, EXACT: tl.constexpr,
 ) -> None:  # fmt: skip
-    kv_head = tl.program_id(0) % KV_HEADS
-    block = words + first_block_word + tl.program_id(0) // KV_HEADS * BLOCK_WORDS
+    """The grid may have more blocks than the batch, so that a graph's grid serves any batch."""
+    index, kv_head = tl.program_id(0) // KV_HEADS, tl.program_id(0) % KV_HEADS
+    block = words + HEADER_WORDS + tl.load(words) * SPLIT_WORDS + index * BLOCK_WORDS
+    if index >= tl.load(words + 1):
+        return
     row, position, table, tokens = tl.load(block), tl.load(block + 1), tl.load(block + 2), tl.load(block + 3)
     token, dims = tl.arange(0, QUERIES) // GROUP, tl.arange(0, DIMS)
     rows = (row + token).to(tl.int64)[:, None]
@@ -225,7 +228,7 @@ def attend(
 
     if plan.blocks:
         _prefill_kernel[(plan.blocks * geometry.kv_heads,)](
-            q, cache, out, work.words, plan.first_block_word, *scalars, **options(plan.block_tile)
+            q, cache, out, work.words, *scalars, **options(plan.block_tile)
         )
     if plan.split_programs:
         sums = torch.empty(plan.partials, geometry.heads, dims, dtype=torch.float32, device=q.device)

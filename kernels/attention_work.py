@@ -3,7 +3,7 @@
 A span of one token is cut along its keys into *splits*, since one row cannot fill the GPU. A longer span is cut
 along its tokens into *blocks*. The kernels read both, and the page tables, from one array of words:
 
-    [number of splits, 0, 0, 0] [splits, 8 words each] [blocks, 4 words each] [page tables, end to end]
+    [number of splits, of blocks, 0, 0] [splits, 8 words each] [blocks, 4 words each] [page tables, end to end]
 """
 
 from dataclasses import dataclass
@@ -32,6 +32,8 @@ LONG_SPLIT_TOKENS = 1024
 MOST_SPLITS = 32
 MOST_WAVES = 4  # a wave is one program on each processor
 PROGRAMS_PER_PROCESSOR = 32
+# A graph launches a block for the ragged end of each chunk that it may hold, and even an idle block takes time.
+MOST_PADDED_CHUNKS = 16
 
 HOPPER_SHARED_BYTES = 227 * 1024
 
@@ -82,7 +84,6 @@ class GpuPlan(NamedTuple):
     split_programs: int
     partials: int
     block_tile: Tile
-    first_block_word: int
     blocks: int
 
 
@@ -126,36 +127,43 @@ class WorkPlanner:
     def __init__(self, geometry: Geometry, context_length: int, processors: int, shared_bytes: int) -> None:
         self._geometry = geometry
         self._split_tile, self._block_tile = choose_tiles(geometry, shared_bytes)
+        self._block_tokens = self._block_tile.queries // geometry.group
         self._bounds = segment_bounds(context_length)
         self._wave_splits = max(1, processors // geometry.kv_heads)
         self._most_programs = processors * PROGRAMS_PER_PROCESSOR
 
-    def most_words(self, rows: int) -> int:
+    def most_words(self, rows: int, tokens: int) -> int:
         """Bounds a padded batch's arrivals and words, apart from its page tables."""
-        return rows * self._geometry.kv_heads + HEADER_WORDS + SPLIT_WORDS * self._most_splits(rows)
+        lists = SPLIT_WORDS * self._most_splits(rows) + BLOCK_WORDS * self._most_blocks(tokens)
+        return rows * self._geometry.kv_heads + HEADER_WORDS + lists
+
+    def _most_blocks(self, tokens: int) -> int:
+        return min(tokens, tokens // self._block_tokens + MOST_PADDED_CHUNKS)
 
     def _most_splits(self, rows: int) -> int:
         if self._geometry.exact:
             return rows * (len(self._bounds) - 1)
         return min(rows * MOST_SPLITS, rows + MOST_WAVES * self._wave_splits)
 
-    def plan(self, spans: Spans, pad_to: int) -> GpuPlan:
+    def plan(self, spans: Spans, graph_rows: int, graph_tokens: int) -> GpuPlan:
+        """A graph's plan has room for `graph_rows` spans of one token and `graph_tokens` tokens of longer ones."""
         single = spans.ends - spans.starts == 1
         splits = self._splits(spans, single.nonzero()[0])
         blocks = self._blocks(spans, (~single).nonzero()[0])
         first_block_word = HEADER_WORDS + splits.size
         splits[:, 2] += first_block_word + blocks.size
         blocks[:, 2] += first_block_word + blocks.size
-        header = np.array([len(splits), 0, 0, 0], np.int32)
+        header = np.array([len(splits), len(blocks), 0, 0], np.int32)
         words = np.concatenate((header, splits.ravel(), blocks.ravel(), spans.tables))
         # A graph's grid and workspace must serve any contexts.
-        room = self._most_splits(pad_to) if pad_to else len(splits)
+        room = self._most_splits(graph_rows) if graph_rows else len(splits)
         kv_heads = self._geometry.kv_heads
-        arrivals = np.zeros((pad_to or int(single.sum())) * kv_heads, np.int32)
+        arrivals = np.zeros((graph_rows or int(single.sum())) * kv_heads, np.int32)
         programs = min(room * kv_heads, self._most_programs)
-        return GpuPlan(
-            arrivals, words, self._split_tile, programs, room, self._block_tile, first_block_word, len(blocks)
-        )
+        if graph_tokens:  # most of its rows are chunks, so most of those programs would be idle
+            programs = min(programs, MOST_WAVES * self._wave_splits * kv_heads)
+        block_room = self._most_blocks(graph_tokens) if graph_tokens else len(blocks)
+        return GpuPlan(arrivals, words, self._split_tile, programs, room, self._block_tile, block_room)
 
     def _count_splits(self, ends: Ints) -> Ints:
         """`ends` is in descending order."""
@@ -189,7 +197,7 @@ class WorkPlanner:
     def _blocks(self, spans: Spans, chosen: Ints) -> Ints:
         if not len(chosen):
             return np.zeros((0, BLOCK_WORDS), np.int32)
-        tokens = self._block_tile.queries // self._geometry.group
+        tokens = self._block_tokens
         owner, index = ranks((spans.ends[chosen] - spans.starts[chosen] + (tokens - 1)) // tokens)
         span = chosen[owner]
         positions = spans.starts[span] + index * tokens

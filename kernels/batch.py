@@ -13,7 +13,7 @@ import numpy as np
 import torch
 
 from baton.kernels.attention_cpu import CpuWork
-from baton.kernels.attention_work import Geometry, GpuWork, Ints, Spans, WorkPlanner, ranks
+from baton.kernels.attention_work import MOST_PADDED_CHUNKS, Geometry, GpuWork, Ints, Spans, WorkPlanner, ranks
 
 MAX_EXTRA_PER_ROW = 8
 
@@ -43,7 +43,7 @@ class Batch:
 class BatchBuilder:
     """Builds batches for one model. With `exact`, a row's attention depends on its own sequence alone, bit for bit.
 
-    `graph_rows` is the largest `pad_to` that `build` will be given.
+    A padded batch has at most `graph_rows` spans, and as many rows unless it is mixed: then up to `graph_tokens`.
     """
 
     def __init__(
@@ -57,16 +57,18 @@ class BatchBuilder:
         device: torch.device,
         context_length: int,
         graph_rows: int = 0,
+        graph_tokens: int = 0,
         exact: bool = False,
     ) -> None:
         self._geometry = Geometry(heads, kv_heads, head_dim, page_size, dtype, exact)
         self._device = device
         self._context_length = context_length
         self._graph_rows = graph_rows
+        self._graph_tokens = graph_tokens
         self._planner = self._new_planner()
         pages = -(-context_length // page_size)
-        work_words = self._planner.most_words(graph_rows) if self._planner else 0
-        words = graph_rows * (2 + MAX_EXTRA_PER_ROW + pages) + work_words + 32
+        work_words = self._planner.most_words(graph_rows, graph_tokens) if self._planner else 0
+        words = max(graph_rows, graph_tokens) * (2 + MAX_EXTRA_PER_ROW) + graph_rows * pages + work_words + 32
         self._graph_buffer = torch.zeros(words, dtype=torch.int32, device=device)
 
     def _new_planner(self) -> WorkPlanner | None:
@@ -76,27 +78,30 @@ class BatchBuilder:
         shared_bytes = gpu.shared_memory_per_block_optin  # type: ignore[attr-defined]
         return WorkPlanner(self._geometry, self._context_length, gpu.multi_processor_count, shared_bytes)
 
-    def build(self, spans: Sequence[Span], extra: Sequence[int] = (), pad_to: int = 0) -> Batch:
+    def build(self, spans: Sequence[Span], extra: Sequence[int] = (), pad_to: int = 0, mixed: bool = False) -> Batch:
         """Starts the copy on the current stream and returns at once. `extra` (token ids, say) rides along in it.
 
-        `pad_to` is for CUDA graphs: every span must be one token, and there may be none. All batches with the same
-        `pad_to` and `len(extra)` have the same addresses and launch the same grids, so a graph captured with one
-        replays any other. Padded batches share their memory: queue the work for one before building the next.
+        `pad_to` is for CUDA graphs: there may be no span, and each is one token, but for MOST_PADDED_CHUNKS of them
+        if `mixed`. All batches with the same `pad_to`, `mixed` and `len(extra)` have the same addresses and launch the
+        same grids, so a graph captured with one replays any other. Padded batches share their memory: queue the work
+        for one before building the next.
         """
         flat = self._flatten(spans)
         positions, slots = self._place(flat)
         if pad_to:
-            if not len(positions) == len(spans) <= pad_to <= self._graph_rows:
+            most_rows, most_chunks = (self._graph_tokens, MOST_PADDED_CHUNKS) if mixed else (self._graph_rows, 0)
+            chunks = np.count_nonzero(flat.ends - flat.starts > 1)
+            if not len(positions) <= pad_to <= most_rows or chunks > most_chunks or len(spans) > self._graph_rows:
                 raise ValueError(f"{len(spans)} spans of {len(positions)} tokens cannot be padded to {pad_to} rows")
-            if len(extra) > MAX_EXTRA_PER_ROW * self._graph_rows:
+            if len(extra) > MAX_EXTRA_PER_ROW * most_rows:
                 raise ValueError(f"a padded batch takes at most {MAX_EXTRA_PER_ROW} extra values for each graph row")
-            positions = np.concatenate((positions, np.zeros(pad_to - len(spans), np.int32)))
-            slots = np.concatenate((slots, np.full(pad_to - len(spans), -1, np.int32)))
+            positions = np.concatenate((positions, np.zeros(pad_to - len(positions), np.int32)))
+            slots = np.concatenate((slots, np.full(pad_to - len(slots), -1, np.int32)))
         sections = [positions, slots, np.asarray(extra, np.int32)]
         if self._planner is None:
             tensors = [torch.tensor(section, dtype=torch.int32) for section in sections]
             return Batch(tensors[0], tensors[1], tensors[2], self._geometry, CpuWork(self._geometry, flat))
-        plan = self._planner.plan(flat, pad_to)
+        plan = self._planner.plan(flat, min(pad_to, self._graph_rows), pad_to if mixed else 0)
         tensors = self._send([*sections, plan.arrivals, plan.words], fixed=pad_to > 0)
         return Batch(tensors[0], tensors[1], tensors[2], self._geometry, GpuWork(plan, tensors[3], tensors[4]))
 

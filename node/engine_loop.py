@@ -23,6 +23,7 @@ from baton.cluster.model_files import model_digest
 from baton.cluster.secret import cluster_secret
 from baton.cluster.settings import Settings
 from baton.cluster.tls import mutual_tls
+from baton.engine.core.pacing import Pacer
 from baton.engine.core.page_pool import PagePool
 from baton.engine.core.scheduler import Scheduler
 from baton.engine.engine import Engine
@@ -49,7 +50,8 @@ def run_engine(launch: Launch, receive: Callable[[], bytes], report: Callable[[E
     greeter = Greeter(launch.node_id, capacity.fingerprint, cluster_secret(settings), mutual_tls(settings))
     bootstrap = Bootstrap(greeter, allowed, memory.describe(model.pool), inbox.put)
     pool = PagePool(model.pool.shape[1], settings.page_size)
-    engine = Engine(Scheduler(pool, model.chunk_tokens, settings.max_running_requests), model.runner)
+    pacer = Pacer(settings.itl_target / 1000, model.row_multiple) if settings.itl_target else None
+    engine = Engine(Scheduler(pool, model.chunk_tokens, settings.max_running_requests, pacer), model.runner)
     worker = Worker(engine, model.context_length, memory.leases, bootstrap.landings, bootstrap.dial)
 
     def read_commands() -> None:

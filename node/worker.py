@@ -42,7 +42,7 @@ class Worker:
     def step(self, now: float) -> None:
         if now >= self._next_expiry:
             self._expire(now)
-        plan = self.engine.launch()
+        plan = self.engine.launch(now)
         if plan.revoked:
             for half in (self.sender, self.receiver):
                 half.close(plan.revoked.attempt, Failure.CAUSE_RETURNED, "its pages were needed")

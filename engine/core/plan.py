@@ -3,6 +3,7 @@
 from array import array
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from itertools import accumulate
 from typing import NamedTuple, Protocol
 
 from baton.engine.core.sequence import Sequence
@@ -34,6 +35,16 @@ class Plan:
     # Sequences that now hold pages for a peer to fill, and one whose hand-off had to give its pages up.
     reserved: list[Sequence] = field(default_factory=list)
     revoked: Sequence | None = None
+
+    @property
+    def mixed(self) -> bool:
+        """False for a pure decode step, in which every token samples."""
+        return len(self.token_ids) > len(self.sampling)
+
+    def sampling_rows(self) -> "array[int]":
+        """Where in `token_ids` each span of `sampling` ends."""
+        ends = accumulate(span.end - span.start for span in self.spans)
+        return array("i", [end - 1 for span, end in zip(self.spans, ends, strict=True) if span.samples])
 
 
 class Sampled(NamedTuple):

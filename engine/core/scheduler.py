@@ -12,6 +12,7 @@ from bisect import bisect_left, insort
 from collections.abc import Iterator
 from operator import attrgetter
 
+from baton.engine.core.pacing import Budget, Pacer
 from baton.engine.core.page_pool import PagePool
 from baton.engine.core.plan import Plan, Sampled, Span
 from baton.engine.core.prefix_cache import extend_keys
@@ -22,11 +23,12 @@ _rank = attrgetter("rank")
 
 
 class Scheduler:
-    def __init__(self, pool: PagePool, chunk_tokens: int, max_running: int) -> None:
+    def __init__(self, pool: PagePool, chunk_tokens: int, max_running: int, pacer: Pacer | None = None) -> None:
         self.pool = pool
         self.sequences: dict[int, Sequence] = {}
         self._chunk_tokens = chunk_tokens
         self._max_running = max_running
+        self._pacer = pacer
         self._waiting: list[Sequence] = []
         self._admitted: list[Sequence] = []
         # Pages that their sequence has let go, with the last step that touches them.
@@ -63,7 +65,7 @@ class Scheduler:
         sequence.remote = False
         self._append(sequence, first_token)
 
-    def plan(self) -> Plan:
+    def plan(self, now: float) -> Plan:
         """Must be followed by the `commit` of the step before, if there is one."""
         self._release_retired()
         self._planned_step += 1
@@ -75,16 +77,17 @@ class Scheduler:
             self._displace(victim, plan)
 
         # The chunk budget goes by rank, to running and waiting sequences alike.
-        budget_tokens, waiting = self._chunk_tokens, self._waiting
+        tokens, waiting = self._chunk_tokens, self._waiting
+        budget = self._pacer.budget(now, self._stream_lengths(), tokens) if self._pacer else Budget(tokens)
         admitting = not (short_of_pages or victim)
         for sequence in list(self._admitted):
             if admitting and waiting and waiting[0].rank < sequence.rank:
-                budget_tokens = self._admit_waiting(plan, budget_tokens, before=sequence)
+                self._admit_waiting(plan, budget, before=sequence)
                 admitting = not (waiting and waiting[0].rank < sequence.rank)
             if sequence.status is Status.RUNNING:
-                budget_tokens -= self._add_span(sequence, plan, budget_tokens)
+                self._add_span(sequence, plan, budget)
         if admitting and waiting:
-            self._admit_waiting(plan, budget_tokens)
+            self._admit_waiting(plan, budget)
         return plan
 
     def commit(self, plan: Plan, results: list[Sampled]) -> list[tuple[Sequence, Sampled]]:
@@ -120,6 +123,10 @@ class Scheduler:
         for _, pages in self._retired:
             yield from pages
 
+    def _stream_lengths(self) -> list[int]:
+        """Of the sequences that have begun their reply, and whose next token this step samples."""
+        return [s.length for s in self._admitted if s.prompt_length < s.computed + 1 == s.length < s.target_length]
+
     def _grow_running(self) -> bool:
         """Gives a page to each sequence whose next token needs one, best rank first. False if some got none."""
         page_size = self.pool.page_size
@@ -152,12 +159,12 @@ class Scheduler:
             self._enqueue(sequence)
             self._retractions += 1
 
-    def _admit_waiting(self, plan: Plan, budget_tokens: int, before: Sequence | None = None) -> int:
-        """Stops at the first that does not fit, so that none is overtaken for ever. Returns the budget left."""
+    def _admit_waiting(self, plan: Plan, budget: Budget, before: Sequence | None = None) -> None:
+        """Stops at the first that does not fit, so that none is overtaken for ever."""
         spare_pages = self._spare_pages()
         while self._waiting and (before is None or self._waiting[0].rank < before.rank):
             sequence = self._waiting[0]
-            if not (budget_tokens or sequence.remote) or (hits := self._room_for(sequence, spare_pages)) is None:
+            if not (budget.tokens or sequence.remote) or (hits := self._room_for(sequence, spare_pages)) is None:
                 break
             self._withdraw(sequence)
             insort(self._admitted, sequence, key=_rank)
@@ -174,8 +181,7 @@ class Scheduler:
                 plan.reserved.append(sequence)
             else:
                 sequence.status = Status.RUNNING
-                budget_tokens -= self._add_span(sequence, plan, budget_tokens)
-        return budget_tokens
+                self._add_span(sequence, plan, budget)
 
     def _room_for(self, sequence: Sequence, spare_pages: int) -> list[int] | None:
         """The sequence's cached pages if it can be admitted now, else None."""
@@ -197,15 +203,14 @@ class Scheduler:
     def _will_grow(self, sequence: Sequence) -> bool:
         return len(sequence.pages) * self.pool.page_size < sequence.target_length - 1
 
-    def _add_span(self, sequence: Sequence, plan: Plan, budget_tokens: int) -> int:
-        """Returns the budget used. One missing token is free, so long prompts never hold up running streams."""
+    def _add_span(self, sequence: Sequence, plan: Plan, budget: Budget) -> None:
+        """One missing token is free, so long prompts never hold up running streams."""
         start, length = sequence.computed, sequence.length
         if length >= sequence.target_length or length > len(sequence.pages) * self.pool.page_size:
-            return 0
-        cost = 0 if length - start == 1 else min(length - start, budget_tokens)
-        end = length if length - start == 1 else start + cost
+            return
+        end = length if length - start == 1 else start + budget.take(start, length - start)
         if end == start:
-            return 0
+            return
 
         if sequence.pending_row is None:
             plan.token_ids += sequence.tokens[start:end]
@@ -221,7 +226,6 @@ class Scheduler:
         if start < sequence.prompt_length:
             self._prompt_tokens_computed += min(end, sequence.prompt_length) - start
         self._publish(sequence)
-        return cost
 
     def _publish(self, sequence: Sequence) -> None:
         """Offers full pages to the cache as soon as they are planned: whoever reads them runs no earlier."""

@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from tests.e2e.calls import LLAMA_8B_SHAPE, SMOLLM, body, exact, generate, generate_all, total
+from tests.e2e.calls import LLAMA_8B_SHAPE, SMOLLM, body, exact, generate, generate_all, stream, total
 from tests.running import running_cluster
 
 SAMPLING = {"temperature": 0.9, "top_p": 0.95, "top_k": 50, "frequency_penalty": 0.3, "repetition_penalty": 1.1}
@@ -33,3 +33,18 @@ def test_batch_chunks_cache_retraction_and_hand_off_change_no_bit(model, lengths
         assert total(split, "decode", "retractions") > 0 and total(split, "decode", "kv_tokens_received") > 0
         again = generate(split, requests[-1])
         assert exact(again) == alone[-1] and again["meta_info"]["cached_tokens"] > 0
+
+
+@pytest.mark.parametrize(
+    ("model", "length", "target_ms"), [([SMOLLM], 60, 1), pytest.param(WIDE_LAYERS, 6000, 2, marks=pytest.mark.gpu)]
+)
+def test_chunks_sized_for_an_itl_target_change_no_bit(model, length, target_ms):
+    request = body(random.Random(0).choices(range(20_000), k=length), 4, seed=1, **SAMPLING)
+    flags = ["--deterministic", "--prefill=0", "--kv-tokens=16384", f"--itl-target={target_ms}"]
+    with running_cluster(*model, *flags) as cluster:
+        alone = generate(cluster, request)  # with no stream to protect, in one chunk
+        running = stream(cluster, body([1, 2, 3], 8000))
+        next(running)
+        paced = generate(cluster, request | {"cache_salt": "again"})
+        running.close()
+        assert exact(paced) == exact(alone) and paced["meta_info"]["cached_tokens"] == 0

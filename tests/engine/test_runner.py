@@ -6,7 +6,7 @@ import torch
 
 from baton.engine.core.plan import Plan, Span
 from baton.engine.core.sequence import Sequence
-from baton.engine.graphs import bucket_sizes
+from baton.engine.graphs import bucket_sizes, mixed_bucket_sizes
 from baton.engine.runner import warm_up_plans
 from baton.models.decoder import Decoder
 from baton.proto.node_pb2 import Job
@@ -101,6 +101,14 @@ def test_buckets_end_at_the_largest_batch(max_rows):
     assert len(sizes) < 40
 
 
+@pytest.mark.parametrize(("max_tokens", "largest"), [(2, 2), (64, 64), (269, 269), (8448, 1024)])
+def test_mixed_buckets_are_few_and_end_at_the_largest_small_step(max_tokens, largest):
+    sizes = mixed_bucket_sizes(max_tokens)
+    assert sizes == sorted(set(sizes))
+    assert sizes[-1] == largest
+    assert len(sizes) < 10
+
+
 @pytest.mark.parametrize(("context_length", "max_tokens", "max_rows"), [(2, 2, 1), (100, 9, 8), (131072, 8448, 256)])
 def test_warm_up_reaches_the_limits_of_a_step_and_stays_within_them(context_length, max_tokens, max_rows):
     plans = list(warm_up_plans(context_length, max_tokens, max_rows))
@@ -116,6 +124,18 @@ def test_every_bucket_replays_a_graph_that_matches_transformers(tmp_path, monkey
     monkeypatch.delattr(Decoder, "forward")  # one-token prompts must never need it
     for rows in (1, 2, 3, 7, 9, 17, 25, 40, 5):
         assert_matches(reference, generate(loaded, random_prompts(*[1] * rows, seed=rows), 20), 1e-3, greedy=False)
+
+
+@GPU
+def test_prompt_chunks_among_streams_replay_graphs_that_match_transformers(tmp_path, monkeypatch):
+    reference = tiny_model("llama", tmp_path)
+    limits = {"kv_tokens": 4096, "max_running_requests": 24, "chunked_prefill_size": 1000}
+    loaded = load(tmp_path, device="cuda", dtype="float32", **limits)
+    assert_matches(reference, generate(loaded, random_prompts(*[3] * 20), 4), 1e-3, greedy=False)  # too many chunks
+    monkeypatch.delattr(Decoder, "forward")
+    for chunk in (2, 31, 64, 300):
+        prompts = random_prompts(1, 7, 65, 400, 700, seed=chunk)
+        assert_matches(reference, generate(loaded, prompts, 8, chunk), 1e-3, greedy=False)
 
 
 @GPU

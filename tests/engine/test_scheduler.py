@@ -30,7 +30,7 @@ class Bench:
         return self.submitted[-1]
 
     def step(self):
-        plan = self.engine.launch()
+        plan = self.engine.launch(0.0)
         self.engine.collect(plan)
         self.scheduler.pool.check(self.scheduler.held_pages())
         return plan
@@ -80,7 +80,7 @@ def test_a_step_is_launched_before_the_one_before_it_is_read():
     bench = Bench()
     bench.submit([1, 2, 3], 5)
     bench.step()
-    assert list(bench.engine.launch().token_ids) == [~0]
+    assert list(bench.engine.launch(0.0).token_ids) == [~0]
     assert len(bench.runner.steps) == 2
 
 

@@ -39,6 +39,7 @@ class Sequences:
             device=device,
             context_length=131072,
             graph_rows=8,
+            graph_tokens=256,
             exact=exact,
         )
         counts = [-(-length // page_size) for length in lengths]
@@ -61,8 +62,8 @@ class Sequences:
         rows = torch.cat([self.fused[sequence][start:end] for sequence, start, end in step])
         return torch.cat([rows, rows[:1].expand(max(0, pad_to - len(rows)), -1, -1)])[:, : self.heads]
 
-    def attend(self, step, pad_to=0, **options):
-        batch = self.builder.build(self.spans(step), pad_to=pad_to)
+    def attend(self, step, pad_to=0, mixed=False, **options):
+        batch = self.builder.build(self.spans(step), pad_to=pad_to, mixed=mixed)
         return attention(self.queries(step, pad_to), self.cache, batch, **options)
 
     def reference(self, step, window=None, scale=None):

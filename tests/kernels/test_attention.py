@@ -52,6 +52,13 @@ def test_a_window_hides_older_keys(path, window, exact):
 
 
 @pytest.mark.parametrize("path", PATHS)
+def test_padding_a_mixed_batch_changes_no_exact_bit(path):
+    sequences = Sequences(path, LENGTHS, exact=True)
+    plain = sequences.attend(MIXED)
+    assert torch.equal(sequences.attend(MIXED, pad_to=64, mixed=True)[: len(plain)], plain)
+
+
+@pytest.mark.parametrize("path", PATHS)
 def test_one_batch_serves_layers_with_different_windows(path):
     sequences, step = Sequences(path, [300]), [(0, 299, 300)]
     batch = sequences.builder.build(sequences.spans(step), pad_to=4)
@@ -126,21 +133,22 @@ def test_the_8b_shape_matches_the_reference_up_to_128k(exact):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("exact", [False, True])
-def test_a_graph_captured_with_no_rows_replays_any_decode_batch(exact):
+@pytest.mark.parametrize(("size", "chunks"), [(8, [1] * 5), (256, [200, 1, 33, 1, 2])])
+def test_a_graph_captured_with_no_rows_replays_any_batch(exact, size, chunks):
     lengths = [20000, 1, 700, 4096, 4097]
     sequences = Sequences("cuda", lengths, **LLAMA, exact=exact)
-    q = sequences.queries([(0, 0, 8)])
-    batch = sequences.builder.build([], pad_to=8)
+    q = sequences.queries([(0, 0, size)])
+    batch = sequences.builder.build([], pad_to=size, mixed=size > 8)
     attention(q, sequences.cache, batch)
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         out = attention(q, sequences.cache, batch)
-    steps = [[(index, end - 1, end) for index, end in enumerate(lengths)][first:] for first in range(5)]
+    steps = [[(index, end - chunks[index], end) for index, end in enumerate(lengths)][first:] for first in range(5)]
     results = []
     torch.cuda._sleep(10**8)  # every step is built before the first one runs
     for step in steps:
-        q.copy_(sequences.queries(step, pad_to=8))
-        sequences.builder.build(sequences.spans(step), pad_to=8)
+        q.copy_(sequences.queries(step, pad_to=size))
+        sequences.builder.build(sequences.spans(step), pad_to=size, mixed=size > 8)
         graph.replay()
         results.append(out.clone())
     for step, result in zip(steps, results, strict=True):

@@ -39,6 +39,24 @@ def test_padded_batches_share_addresses_and_grids(exact):
     assert len(seen) == 1
 
 
+@pytest.mark.parametrize("exact", [False, True])
+def test_padded_mixed_batches_share_addresses_and_grids(exact):
+    graphs = builder(InterpretedBuilder, exact=exact, graph_rows=24, graph_tokens=512)
+    rng, seen, table = random.Random(0), set(), array("i", range(5000))
+    random_steps = ([rng.randint(1, 60) for _ in range(rng.randint(1, 8))] + [1] * 9 for _ in range(50))
+    for sizes in [[], [512], [17] * 16 + [1] * 8, [1] * 24, *random_steps]:
+        batch = graphs.build([Span(20000 - size, 20000, table) for size in sizes], [0] * 1024, pad_to=512, mixed=True)
+        assert (batch.slots >= 0).tolist() == [True] * sum(sizes) + [False] * (512 - sum(sizes))
+        plan = batch.work.plan
+        assert batch.work.words[0] <= plan.partials and batch.work.words[1] <= plan.blocks
+        tensors = (batch.positions, batch.slots, batch.extra, batch.work.arrivals, batch.work.words)
+        seen.add((plan.split_programs, plan.partials, plan.blocks, *(tensor.data_ptr() for tensor in tensors)))
+    assert len(seen) == 1
+    for sizes in ([2] * 17, [1] * 25, [513]):
+        with pytest.raises(ValueError, match="padded"):
+            graphs.build([Span(0, size, table) for size in sizes], pad_to=512, mixed=True)
+
+
 @pytest.mark.parametrize(
     ("start", "end", "pad_to", "cause"),
     [

@@ -5,6 +5,7 @@ from functools import partial
 from baton.bootstrap.landings import Landings
 from baton.bootstrap.leases import LEASE_TABLE_BYTES, Leases, lease_holds
 from baton.bootstrap.room import Delivery, LinkDown, close_frame
+from baton.engine.core.pacing import Pacer
 from baton.engine.core.page_pool import PagePool
 from baton.engine.core.scheduler import Scheduler
 from baton.engine.engine import Engine
@@ -32,7 +33,9 @@ class Node:
         self.alive = True
         self.frozen_until = 0.0
         self.runner = FakeRunner(pages, page_size)
-        self.scheduler = Scheduler(PagePool(pages, page_size), rng.choice([1, 5, 16, 64]), max_running)
+        # Steps take random times here, so a pacer's chunks are of every size.
+        pacer = rng.choice([None, Pacer(rng.uniform(0.005, 0.05), row_multiple=rng.choice([1, 4]))])
+        self.scheduler = Scheduler(PagePool(pages, page_size), rng.choice([1, 5, 16, 64]), max_running, pacer)
         self.leases = Leases(memoryview(bytearray(LEASE_TABLE_BYTES)).cast("Q"))
         self.landings = Landings()
         self.worker = Worker(Engine(self.scheduler, self.runner), CONTEXT_LENGTH, self.leases, self.landings, self.dial)

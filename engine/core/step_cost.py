@@ -1,0 +1,81 @@
+"""How long a step takes, learnt from the steps before it.
+
+The time is a sum of terms with weights that are never negative, so more work never looks cheaper. The weights come
+from least squares on relative errors, in which older steps count for less and less.
+"""
+
+from operator import mul
+from typing import NamedTuple
+
+# Each step that is observed leaves earlier steps of its kind this much of their weight.
+MEMORY = 0.99
+# A stalled host says little about the next step, so an observation counts as off by this factor at most.
+MOST_SURPRISE = 2.0
+STEPS_TO_SETTLE = 4
+SWEEPS = 16
+# Up to about here a GPU's matmuls wait for their weights, and a further row costs little.
+LIGHT_ROWS = 192
+
+
+class Work(NamedTuple):
+    """The terms of a step's time. Decode and mixed steps run different kernels, so each has its own fixed cost."""
+
+    decode: int  # 1 or 0
+    mixed: int
+    rows: int
+    dense_rows: int  # those beyond LIGHT_ROWS
+    stream_keys: int
+    # A chunk's attention, in pairs of a token and a key, and in keys alone for a chunk too short to fill the device.
+    chunk_pairs: int
+    chunk_keys: int
+
+
+TERMS = range(len(Work._fields))
+
+
+class _Sums:
+    """The normal equations of one kind of step."""
+
+    def __init__(self) -> None:
+        self.steps = 0
+        self.products = [[0.0 for _ in TERMS] for _ in TERMS]
+        self.totals = [0.0 for _ in TERMS]
+
+    def add(self, work: Work, duration_s: float) -> None:
+        terms = [term / duration_s for term in work]
+        self.steps += 1
+        self.totals = [MEMORY * total + term for total, term in zip(self.totals, terms, strict=True)]
+        for row, factor in zip(self.products, terms, strict=True):
+            row[:] = [MEMORY * product + factor * term for product, term in zip(row, terms, strict=True)]
+
+
+class StepCost:
+    def __init__(self) -> None:
+        # Kept apart, so that a long run of decode steps does not wipe out what is known of chunks.
+        self._sums = (_Sums(), _Sums())
+        self._weights = [0.0 for _ in TERMS]
+
+    def knows(self, work: Work) -> bool:
+        """Whether enough steps of this kind have been seen for a prediction to mean something."""
+        return self._sums[work.mixed].steps >= STEPS_TO_SETTLE
+
+    def predict_s(self, work: Work) -> float:
+        return float(sum(map(mul, self._weights, work)))
+
+    def observe(self, work: Work, duration_s: float) -> None:
+        if self.knows(work):
+            predicted_s = self.predict_s(work)
+            duration_s = min(max(duration_s, predicted_s / MOST_SURPRISE), predicted_s * MOST_SURPRISE)
+        self._sums[work.mixed].add(work, duration_s)
+        self._fit()
+
+    def _fit(self) -> None:
+        """Coordinate descent from the last weights, which are nearly right already."""
+        decode, mixed = self._sums
+        products = [[decode.products[i][j] + mixed.products[i][j] for j in TERMS] for i in TERMS]
+        weights = self._weights
+        for _ in range(SWEEPS):
+            for i, row in enumerate(products):
+                if row[i]:
+                    error = decode.totals[i] + mixed.totals[i] - sum(map(mul, row, weights))
+                    weights[i] = max(0.0, weights[i] + error / row[i])
