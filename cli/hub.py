@@ -42,8 +42,8 @@ def resolve_model(model: str, revision: str | None, with_weights: bool, vet: Vet
 
 
 def _from_hub(name: str, revision: str | None, with_weights: bool, vet: Vet) -> Path:
-    import httpx
     from huggingface_hub import errors
+    from huggingface_hub.utils import httpx  # the HTTP library that this version of it raises errors of
 
     try:
         cached = _cached_folder(name, revision, with_weights)

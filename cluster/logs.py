@@ -3,7 +3,7 @@
 import logging
 
 # These log every request, or every frame, at the levels that we use for rare events.
-CHATTY_LIBRARIES = ("asyncio", "filelock", "grpc", "httpcore", "httpx")
+CHATTY_LIBRARIES = ("asyncio", "filelock", "grpc", "httpcore", "httpcore2", "httpx", "httpx2")
 
 
 def setup_logging(name: str, level: str) -> None:

@@ -1,11 +1,13 @@
 """Flags, variables, config files and MODEL, and the one line that each mistake gets."""
 
+import http.server
 import json
 import os
 import re
 import socket
 import subprocess
 import sys
+import threading
 from dataclasses import fields
 from pathlib import Path
 
@@ -96,6 +98,24 @@ def test_a_bad_file_is_refused_by_key(tmp_path, text, message):
 def test_a_mistake_gets_one_line(args, message):
     result = run_baton(*args, HF_HUB_OFFLINE="1")
     assert result.returncode and message in result.stderr and result.stderr.count("\n") == 1
+
+
+class NoSuchModel(http.server.BaseHTTPRequestHandler):
+    def do_GET(self):
+        self.send_response(404)
+        self.send_header("X-Error-Code", "RepoNotFound")
+        self.end_headers()
+
+
+def test_a_hub_that_lacks_the_model_or_is_out_of_reach_gets_one_line(tmp_path):
+    with http.server.HTTPServer(("127.0.0.1", 0), NoSuchModel) as hub:
+        threading.Thread(target=hub.serve_forever, daemon=True).start()
+        env = {"HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}", "HF_HOME": str(tmp_path)}
+        [line] = run_baton("decode", "nobody/nothing", **env).stderr.splitlines()
+        hub.shutdown()
+    assert "no such model" in line
+    [line] = run_baton("decode", "nobody/nothing", **env).stderr.splitlines()
+    assert "cannot be downloaded" in line
 
 
 def test_a_busy_port_is_reported_before_the_model_is_looked_for():
