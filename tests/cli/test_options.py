@@ -107,15 +107,24 @@ class NoSuchModel(http.server.BaseHTTPRequestHandler):
         self.end_headers()
 
 
-def test_a_hub_that_lacks_the_model_or_is_out_of_reach_gets_one_line(tmp_path):
+def test_a_hub_that_lacks_the_model_gets_one_line(tmp_path):
     with http.server.HTTPServer(("127.0.0.1", 0), NoSuchModel) as hub:
         threading.Thread(target=hub.serve_forever, daemon=True).start()
         env = {"HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}", "HF_HOME": str(tmp_path)}
         [line] = run_baton("decode", "nobody/nothing", **env).stderr.splitlines()
         hub.shutdown()
     assert "no such model" in line
-    [line] = run_baton("decode", "nobody/nothing", **env).stderr.splitlines()
-    assert "cannot be downloaded" in line
+
+
+def test_a_hub_that_is_out_of_reach_is_named_as_the_cause(monkeypatch):
+    from huggingface_hub.utils import httpx
+
+    def refuse(name, revision):
+        raise httpx.ConnectError("connection refused")
+
+    monkeypatch.setattr("huggingface_hub.list_repo_files", refuse)
+    with pytest.raises(StartError, match="cannot be downloaded: connection refused"):
+        resolve_model("nobody/nothing", None, with_weights=True)
 
 
 def test_a_busy_port_is_reported_before_the_model_is_looked_for():
