@@ -29,7 +29,11 @@ def test_batch_chunks_cache_retraction_and_hand_off_change_no_bit(model, lengths
 
     pool_tokens = sum(lengths) + new_tokens * 2
     with running_cluster(*common, "--chunked-prefill-size=13", f"--kv-tokens={pool_tokens}") as split:
-        assert list(map(exact, generate_all(split, requests))) == alone
+        # Slow prompts can stagger the requests so that they fit. Once cached, they start together and cannot.
+        for _ in range(5):
+            assert list(map(exact, generate_all(split, requests))) == alone
+            if total(split, "decode", "retractions"):
+                break
         assert total(split, "decode", "retractions") > 0 and total(split, "decode", "kv_tokens_received") > 0
         again = generate(split, requests[-1])
         assert exact(again) == alone[-1] and again["meta_info"]["cached_tokens"] > 0
