@@ -70,6 +70,21 @@ class Settings:
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = flag(
         "auto", NODE, "auto is float32 on a CPU and bfloat16 on a GPU."
     )
+    quantization: Literal["auto", "fp8"] = flag(
+        "auto", NODE, "fp8 computes the layers' products in 8 bits; auto does so for an FP8 checkpoint."
+    )
+    kv_cache_dtype: Literal["auto", "fp8", "fp8_e4m3"] = flag(
+        "auto", NODE, "auto keeps KV in --dtype; fp8, also called fp8_e4m3, in one byte a number."
+    )
+    attention_backend: Literal["auto", "triton", "cudnn", "flashinfer"] = flag(
+        "auto", NODE, "A GPU's attention kernels; auto takes Triton, and cuDNN for long chunks."
+    )
+    prefill_attention_backend: Literal["auto", "triton", "cudnn", "flashinfer"] = flag(
+        "auto", NODE, "The same for prompt chunks alone; auto follows --attention-backend."
+    )
+    decode_attention_backend: Literal["auto", "triton", "flashinfer"] = flag(
+        "auto", NODE, "The same for decoding rows alone; auto follows --attention-backend."
+    )
     load_format: Literal["auto", "safetensors", "dummy"] = flag(
         "auto", NODE, "dummy makes seeded random weights from config.json alone."
     )

@@ -44,6 +44,8 @@ class LoadedModel:
     weight_bytes: int
     # A small step with a prompt chunk costs as much as if its tokens were rounded up to a multiple of this.
     row_multiple: int
+    # The dtypes of the products and the pool, which two nodes must share.
+    number_format: str = ""
 
 
 def load_runner(settings: Settings, allocate_pool: AllocatePool, progress: Callable[[str], None]) -> LoadedModel:
@@ -108,6 +110,7 @@ def _load(settings: Settings, allocate_pool: AllocatePool, progress: Callable[[s
         weights.digest(),
         model.weight_bytes,
         row_multiple=MIXED_ROW_MULTIPLE if pool.is_cuda else 1,
+        number_format=str(dtype).removeprefix("torch."),
     )
 
 

@@ -36,14 +36,14 @@ class Stepper:
         """Copies all that the forward pass needs. `extra` holds the token ids, then the rows that sample."""
         return self.builder.build(plan.spans, plan.token_ids + plan.sampling_rows())
 
-    def hidden(self, batch: Batch) -> Tensor:
+    def hidden(self, batch: Batch, rows: Tensor | None = None) -> Tensor:
         ids = batch.extra[: len(batch.positions)]
         ids = torch.where(ids < 0, self._previous.index_select(0, ~ids.clamp(max=-1)), ids)
-        return self.model.forward(ids, batch, self.pool)
+        return self.model.forward(ids, batch, self.pool, rows=rows)
 
     @torch.inference_mode()
     def logits(self, batch: Batch) -> Tensor:
-        return self.head(self.hidden(batch).index_select(0, batch.extra[len(batch.positions) :]))
+        return self.head(self.hidden(batch, batch.extra[len(batch.positions) :]))
 
     def head(self, hidden: Tensor) -> Tensor:
         return self.model.logits(hidden) if len(hidden) else hidden.new_empty(0, self.sampler.vocab_size)

@@ -1,6 +1,6 @@
 """The dense decoder of Llama and its relatives: RMSNorm, grouped attention with rotary positions, and a gated MLP."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -91,10 +91,25 @@ class Decoder:
         # A step reads only its own tokens' rows of the embedding, unless that is the head too.
         self.weight_bytes = weights.size_bytes - (self.embedding.nbytes if HEAD in weights else 0)
 
-    def forward(self, token_ids: Tensor, batch: Batch, pool: Tensor) -> Tensor:
+    def forward(
+        self,
+        token_ids: Tensor,
+        batch: Batch,
+        pool: Tensor,
+        stored: Callable[[int], None] | None = None,
+        rows: Tensor | None = None,
+    ) -> Tensor:
         x, residual = self.embedding.index_select(0, token_ids), None  # [tokens, hidden]
-        for block, cache in zip(self.blocks, pool.unbind(), strict=True):
-            x, residual = block(x, residual, batch, cache)
+        for layer, (block, cache) in enumerate(zip(self.blocks, pool.unbind(), strict=True)):
+            q, residual = block.store(x, residual, batch, cache)
+            if stored:
+                stored(layer)
+            x = block.attention.attend(q, batch, cache)
+            if rows is not None and block is self.blocks[-1]:  # nothing reads the other rows any more
+                x, residual = x.index_select(0, rows), residual.index_select(0, rows)
+                if not len(rows):
+                    return residual
+            x, residual = block.mix(x, residual)
         return rms_norm(x, residual, self.norm, self.eps)[0]
 
     def logits(self, hidden: Tensor) -> Tensor:
@@ -112,9 +127,14 @@ class Block:
         self.mlp_norm = weights.load(f"{prefix}.post_attention_layernorm.weight")
         self.mlp = GatedMlp(weights, f"{prefix}.mlp", exact)
 
-    def __call__(self, x: Tensor, residual: Tensor | None, batch: Batch, cache: Tensor) -> tuple[Tensor, Tensor]:
+    def store(self, x: Tensor, residual: Tensor | None, batch: Batch, cache: Tensor) -> tuple[Tensor, Tensor]:
+        """The part before attention. Returns the queries and the residual."""
         x, residual = rms_norm(x, residual, self.attention_norm, self.eps)
-        x, residual = rms_norm(self.attention(x, batch, cache), residual, self.mlp_norm, self.eps)
+        return self.attention.store(x, batch, cache), residual
+
+    def mix(self, attended: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:
+        """The part after attention, which takes each row by itself."""
+        x, residual = rms_norm(self.attention.output(attended), residual, self.mlp_norm, self.eps)
         return self.mlp(x), residual
 
 
@@ -132,14 +152,17 @@ class Attention:
         self.q_norm = weights.load(f"{prefix}.q_norm.weight") if config.qk_norm else None
         self.k_norm = weights.load(f"{prefix}.k_norm.weight") if config.qk_norm else None
 
-    def __call__(self, x: Tensor, batch: Batch, cache: Tensor) -> Tensor:
+    def store(self, x: Tensor, batch: Batch, cache: Tensor) -> Tensor:
         heads = self.qkv(x).view(x.shape[0], -1, self.head_dim)  # [tokens, heads + 2 * kv_heads, head_dim]
         q, k, v = torch.split_with_sizes(heads, self.head_counts, dim=1)
         positions, slots = batch.positions, batch.slots
         rope_and_store(
             q, k, v, positions, slots, self.rotations, cache, q_norm=self.q_norm, k_norm=self.k_norm, eps=self.eps
         )
-        return self.output(attention(q, cache, batch, window=self.window).flatten(1))
+        return q
+
+    def attend(self, q: Tensor, batch: Batch, cache: Tensor) -> Tensor:
+        return attention(q, cache, batch, window=self.window).flatten(1)
 
 
 class GatedMlp:

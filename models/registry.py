@@ -15,8 +15,18 @@ class Model(Protocol):
     # Bytes of weights that one decode step reads.
     weight_bytes: int
 
-    def forward(self, token_ids: torch.Tensor, batch: Batch, pool: torch.Tensor) -> torch.Tensor:
-        """Writes the tokens' KV into the pool, and returns their final hidden states [tokens, hidden]."""
+    def forward(
+        self,
+        token_ids: torch.Tensor,
+        batch: Batch,
+        pool: torch.Tensor,
+        stored: Callable[[int], None] | None = None,
+        rows: torch.Tensor | None = None,
+    ) -> torch.Tensor:
+        """Writes the tokens' KV into the pool, and returns the final hidden states of `rows`, or of every token.
+
+        `stored(layer)` is called as soon as the write of that layer's KV is queued.
+        """
 
     def logits(self, hidden: torch.Tensor) -> torch.Tensor:
         """[rows, hidden] -> [rows, vocab]"""

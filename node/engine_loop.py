@@ -93,7 +93,7 @@ def _capacity(settings: Settings, model: LoadedModel, bootstrap_address: str) ->
         model=model_digest(Path(settings.model)),
         overrides=json.dumps(json.loads(settings.json_model_override_args), sort_keys=True),
         weights=model.weights_digest,
-        dtype=str(pool.dtype).removeprefix("torch."),
+        dtype=model.number_format,
         page_size=settings.page_size,
         kv_layout="x".join(map(str, pool[:, 0].shape)),
         deterministic=device_kind if settings.deterministic else "",
