@@ -26,9 +26,11 @@ class Engine:
         """Whether another step is due even if nothing new arrives."""
         return self._in_flight is not None or self.scheduler.has_retired_pages
 
-    def launch(self, now: float) -> Plan:
-        """The first half of a step, which returns at once."""
+    def launch(self, now: float, prepare: Callable[[Plan, float], None] | None = None) -> Plan:
+        """The first half of a step, which waits for no result. `prepare` sees the plan before the runner does."""
         plan = self.scheduler.plan(now)
+        if prepare:
+            prepare(plan, now)
         if plan.spans:
             self._runner.forward(plan)
         return plan

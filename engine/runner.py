@@ -3,6 +3,7 @@
 from array import array
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -11,12 +12,15 @@ from baton.engine.core.plan import Plan, Sampled, Span
 from baton.engine.core.sequence import Sequence
 from baton.engine.graphs import StepGraphs
 from baton.engine.sampler import SampledStep, Sampler
+from baton.engine.stream_watcher import StreamWatcher
 from baton.kernels.attention_work import MOST_PADDED_CHUNKS
 from baton.kernels.batch import Batch, BatchBuilder
 from baton.models.registry import Model
 from baton.proto.node_pb2 import Job
 
 WARM_HEAD_ROWS = 256
+
+Stored = Callable[[int], None]
 
 
 class Stepper:
@@ -36,14 +40,15 @@ class Stepper:
         """Copies all that the forward pass needs. `extra` holds the token ids, then the rows that sample."""
         return self.builder.build(plan.spans, plan.token_ids + plan.sampling_rows())
 
-    def hidden(self, batch: Batch, rows: Tensor | None = None) -> Tensor:
+    def hidden(self, batch: Batch, rows: Tensor | None = None, stored: Stored | None = None) -> Tensor:
+        """`stored` hears how many layers' KV writes have been queued, after each layer."""
         ids = batch.extra[: len(batch.positions)]
         ids = torch.where(ids < 0, self._previous.index_select(0, ~ids.clamp(max=-1)), ids)
-        return self.model.forward(ids, batch, self.pool, rows=rows)
+        return self.model.forward(ids, batch, self.pool, (lambda layer: stored(layer + 1)) if stored else None, rows)
 
     @torch.inference_mode()
-    def logits(self, batch: Batch) -> Tensor:
-        return self.head(self.hidden(batch, batch.extra[len(batch.positions) :]))
+    def logits(self, batch: Batch, stored: Stored | None = None) -> Tensor:
+        return self.head(self.hidden(batch, batch.extra[len(batch.positions) :], stored))
 
     def head(self, hidden: Tensor) -> Tensor:
         return self.model.logits(hidden) if len(hidden) else hidden.new_empty(0, self.sampler.vocab_size)
@@ -61,6 +66,7 @@ class GpuRunner:
     def __init__(self, stepper: Stepper, context_length: int, max_tokens: int) -> None:
         self._stepper = stepper
         self._logits: Tensor | None = None
+        self._watcher = StreamWatcher(stepper.pool.device)
         with torch.inference_mode():
             self._graphs = StepGraphs(stepper.hidden, stepper.builder, stepper.max_rows, max_tokens)
         torch.cuda.empty_cache()  # what the capture's stream cached is of no use to this one
@@ -80,10 +86,14 @@ class GpuRunner:
 
     @torch.inference_mode()
     def forward(self, plan: Plan) -> None:
+        stored = partial(self._watcher.call_when_reached, plan.stored) if plan.stored else None
         if self._graphs.covers(plan):
-            self._logits = self._stepper.head(self._graphs.replay(plan))
+            hidden = self._graphs.replay(plan)
+            if stored:
+                stored(len(self._stepper.pool))
+            self._logits = self._stepper.head(hidden)
         else:
-            self._logits = self._stepper.logits(self._stepper.pack(plan))
+            self._logits = self._stepper.logits(self._stepper.pack(plan), stored)
 
     def sample(self, plan: Plan) -> Callable[[], list[Sampled]]:
         logits, self._logits = self._logits, None
@@ -104,7 +114,7 @@ class CpuRunner:
         self.sample(plan)()
 
     def forward(self, plan: Plan) -> None:
-        self._logits = self._worker.submit(self._stepper.logits, self._stepper.pack(plan))
+        self._logits = self._worker.submit(self._stepper.logits, self._stepper.pack(plan), plan.stored)
 
     def sample(self, plan: Plan) -> Callable[[], list[Sampled]]:
         logits, self._logits, spans = self._logits, None, list(plan.sampling)

@@ -30,11 +30,15 @@ class Plan:
     # The spans that sample, in row order.
     sampling: list[Span] = field(default_factory=list)
 
-    # The rest is not for the runner.
+    # These are not for the runner.
     number: int = 0
     # Sequences that now hold pages for a peer to fill, and one whose hand-off had to give its pages up.
     reserved: list[Sequence] = field(default_factory=list)
     revoked: Sequence | None = None
+
+    # For the runner to call, from any one thread, with a growing count of leading layers whose KV this step has
+    # written. It may skip counts, but not the last.
+    stored: Callable[[int], None] | None = None
 
     @property
     def mixed(self) -> bool:

@@ -1,3 +1,4 @@
+import queue
 import threading
 from array import array
 
@@ -73,6 +74,35 @@ def test_a_cpu_step_runs_behind_its_caller_on_a_copy_of_the_plan(tmp_path, monke
     assert loaded.pool[:, 5].isfinite().all()
     assert loaded.pool[:, 7].isnan().all()
     assert threads_seen == [2]
+
+
+@pytest.mark.parametrize(
+    ("device", "length", "counts"),
+    [
+        ("cpu", 32, [1, 2, 3]),
+        pytest.param("cuda", 1600, [1, 2, 3], marks=GPU),
+        pytest.param("cuda", 32, [3], marks=GPU),
+    ],
+)
+def test_a_layer_is_reported_only_once_its_kv_is_in_the_pool(device, length, counts, tmp_path):
+    tiny_model("llama", tmp_path, num_hidden_layers=3, max_position_embeddings=2048)
+    loaded = load(tmp_path, device=device, kv_tokens=2048, chunked_prefill_size=2048)
+    pages, seen = length // loaded.pool.shape[4], queue.SimpleQueue()
+    side_stream = torch.cuda.Stream() if device == "cuda" else None
+
+    def stored(count):
+        with torch.cuda.stream(side_stream):
+            seen.put((count, loaded.pool[:count, 1 : pages + 1].cpu().clone()))
+
+    plan = prompt_plan(random_prompts(length)[0], array("i", range(1, pages + 1)))
+    plan.stored = stored
+    if device == "cuda":
+        torch.cuda._sleep(10**9)  # the host launches every layer before the first has run
+    loaded.runner.forward(plan)
+    loaded.runner.sample(plan)()
+    for count in counts:
+        reported, layers = seen.get(timeout=30)
+        assert reported == count and torch.equal(layers, loaded.pool[:count, 1 : pages + 1].cpu())
 
 
 def test_an_error_in_a_cpu_step_surfaces_in_its_wait(tmp_path):
