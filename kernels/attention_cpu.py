@@ -103,11 +103,11 @@ def attend(
     out = q.new_zeros(q.shape)
     for rows, gather, mask, bags in work.groups(window):
         queries = q.index_select(0, rows).float().mul_(scale)
-        if bags is not None:
+        if bags is not None and cache.dtype == q.dtype:
             result = _attend_rows(queries, _select(vectors, gather[0]), vectors, mask, bags)
         else:
             k, v = _select(vectors, gather)
-            result = (_attend_exactly if geometry.exact else _attend_chunk)(queries, k, v, mask)
+            result = (_attend_exactly if geometry.exact else _attend_gathered)(queries, k, v, mask)
         out.index_copy_(0, rows, result.reshape(queries.shape).to(q.dtype))
     return out
 
@@ -125,8 +125,9 @@ def _attend_rows(
     return embedding_bag(bags, vectors, mode="sum", per_sample_weights=weights)
 
 
-def _attend_chunk(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
-    return scaled_dot_product_attention(q.transpose(0, 1)[None], k, v, mask, scale=1, enable_gqa=True).transpose(1, 2)
+def _attend_gathered(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
+    q = q.unflatten(0, (len(k), -1)).transpose(1, 2)
+    return scaled_dot_product_attention(q, k, v, mask, scale=1, enable_gqa=True).transpose(1, 2)
 
 
 def _attend_exactly(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:

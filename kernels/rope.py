@@ -111,7 +111,7 @@ def rope_and_store(
     q is [tokens, heads, head_dim], k and v are [tokens, kv_heads, head_dim], and all may be views of one projection.
     `cache` is [pages, 2, kv_heads, page_size, head_dim]. Only the first `table.shape[1]` dimensions of a head turn:
     neighbours pair up if `interleaved`, else the two halves do. `q_norm` and `k_norm` are the weights of an RMSNorm
-    over each head, which comes first.
+    over each head, which comes first. A float8_e4m3fn cache takes the nearest value that it can hold, with no scale.
     """
     _check_shapes(q, k, v, positions, slots, table, cache)
     if any(weight is not None and weight.shape != q.shape[2:] for weight in (q_norm, k_norm)):
@@ -128,6 +128,9 @@ def rope_and_store(
     _rotate(heads, table.index_select(0, positions).to(q.dtype), interleaved)
     q.copy_(heads[:, : q.shape[1]])
     kv = torch.stack([heads[:, q.shape[1] :], v], dim=1)
+    if cache.dtype == torch.float8_e4m3fn:
+        limit = torch.finfo(cache.dtype).max
+        kv = kv.clamp_(-limit, limit).to(cache.dtype)
     slot_ids = slots.numpy()
     if (slot_ids < 0).any():
         kv, slot_ids = kv[slots >= 0], slot_ids[slot_ids >= 0]
@@ -153,8 +156,10 @@ def _check_shapes(
     tokens, _, head_dim = q.shape
     if not k.shape == v.shape == (tokens, cache.shape[2], head_dim) or cache.shape[4] != head_dim:
         raise ValueError(f"k {list(k.shape)} and v {list(v.shape)} must fit q {list(q.shape)} and the cache's heads")
-    if any(x.stride(2) != 1 or x.dtype != cache.dtype for x in (q, k, v)):
-        raise ValueError("q, k and v must have contiguous heads of the cache's dtype")
+    if any(x.stride(2) != 1 or x.dtype != q.dtype for x in (q, k, v)):
+        raise ValueError("q, k and v must have contiguous heads of one dtype")
+    if cache.dtype not in (q.dtype, torch.float8_e4m3fn):
+        raise ValueError(f"the cache's dtype must be {q.dtype} or torch.float8_e4m3fn, not {cache.dtype}")
     if any(x.shape != (tokens,) or not x.is_contiguous() for x in (positions, slots)):
         raise ValueError(f"positions and slots must be contiguous vectors of {tokens}")
     if table.ndim != 2 or table.shape[1] % 2 or table.shape[1] > head_dim or not table.is_contiguous():

@@ -142,6 +142,17 @@ def test_a_rows_rotation_ignores_its_batch(path, dtype):
     assert_rows_independent(run, path)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_an_fp8_cache_on_the_cpu_takes_the_nearest_value_in_its_range(dtype):
+    q, k, v = split(torch.zeros(2, HEADS + 2 * KV_HEADS, 4, dtype=dtype))
+    k[:], v[:] = torch.tensor([1000, -500, 1.0625, 1.1875]), torch.tensor([-470, 0.3, 2**-9, 2**-11])
+    cache = torch.zeros(1, 2, KV_HEADS, PAGE_SIZE, 4, dtype=torch.float8_e4m3fn)
+    positions, slots = torch.tensor([[0, 0], [-1, 2]], dtype=torch.int32)
+    rope_and_store(q, k, v, positions, slots, rope_table(4, 1, DEFAULT, "cpu"), cache)
+    assert cache[0, :, 1, 2].tolist() == [[448, -448, 1, 1.25], [-448, 0.3125, 2**-9, 0]]
+    assert cache.float().count_nonzero() == 7 * KV_HEADS
+
+
 def test_tensors_that_do_not_fit_are_refused():
     q, k, v = split(torch.zeros(2, HEADS + 2 * KV_HEADS, 8))
     cache, table, ids = torch.zeros(1, 2, KV_HEADS, PAGE_SIZE, 8), torch.zeros(4, 8), torch.zeros(2, dtype=torch.int32)
