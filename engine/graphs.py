@@ -41,7 +41,10 @@ class StepGraphs:
         self, forward: Callable[[Batch], torch.Tensor], builder: BatchBuilder, max_rows: int, max_tokens: int
     ) -> None:
         self._builder = builder
-        self._sizes = {False: bucket_sizes(max_rows), True: mixed_bucket_sizes(max_tokens)}
+        self._sizes = {
+            False: bucket_sizes(max_rows),
+            True: mixed_bucket_sizes(max_tokens) if builder.graph_tokens else [],
+        }
         self._graphs: dict[tuple[int, bool], tuple[torch.cuda.CUDAGraph, torch.Tensor]] = {}
         buckets = [(size, mixed) for mixed, sizes in self._sizes.items() for size in sizes]
         memory_pool, stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
@@ -62,7 +65,7 @@ class StepGraphs:
 
     def covers(self, plan: Plan) -> bool:
         return not plan.mixed or (
-            len(plan.token_ids) <= self._sizes[True][-1]
+            len(plan.token_ids) <= max(self._sizes[True], default=0)
             and sum(span.end - span.start > 1 for span in plan.spans) <= MOST_PADDED_CHUNKS
         )
 

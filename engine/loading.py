@@ -13,13 +13,16 @@ import torch
 from baton.cluster.errors import StartError
 from baton.cluster.machine import host_memory_bytes, usable_cores
 from baton.cluster.settings import Settings
+from baton.engine.attention_choice import attention_libraries, chosen_backends
 from baton.engine.core.plan import Runner
 from baton.engine.device import pick_device, pick_dtype
 from baton.engine.graphs import MIXED_ROW_MULTIPLE, MOST_MIXED_ROWS
 from baton.engine.memory import Memory, PoolSizer, gibibytes
 from baton.engine.runner import CpuRunner, GpuRunner, Stepper
 from baton.engine.sampler import Sampler
+from baton.kernels.attention_work import Geometry
 from baton.kernels.batch import BatchBuilder
+from baton.kernels.fp8 import FP8, require_fp8
 from baton.kernels.linear import prepare_exact
 from baton.models.config import Config, ModelError
 from baton.models.registry import Architecture, read_architecture
@@ -45,7 +48,8 @@ class LoadedModel:
     # A small step with a prompt chunk costs as much as if its tokens were rounded up to a multiple of this.
     row_multiple: int
     # The dtypes of the products and the pool, which two nodes must share.
-    number_format: str = ""
+    number_format: str
+    stepper: Stepper
 
 
 def load_runner(settings: Settings, allocate_pool: AllocatePool, progress: Callable[[str], None]) -> LoadedModel:
@@ -65,8 +69,12 @@ def load_runner(settings: Settings, allocate_pool: AllocatePool, progress: Calla
 
 def check_architecture(settings: Settings) -> None:
     """Raises StartError if config.json alone shows that the model cannot be served."""
+    architecture_of(settings)
+
+
+def architecture_of(settings: Settings) -> Architecture:
     try:
-        read_architecture(Config.read(Path(settings.model), _overrides(settings.json_model_override_args)))
+        return read_architecture(Config.read(Path(settings.model), _overrides(settings.json_model_override_args)))
     except ModelError as error:
         raise StartError(str(error)) from error
 
@@ -74,7 +82,7 @@ def check_architecture(settings: Settings) -> None:
 def _load(settings: Settings, allocate_pool: AllocatePool, progress: Callable[[str], None]) -> LoadedModel:
     _check_pages(settings.page_size, settings.kv_tokens)
     folder = Path(settings.model)
-    architecture = read_architecture(Config.read(folder, _overrides(settings.json_model_override_args)))
+    architecture = architecture_of(settings)
     context_length = _context_length(settings.context_length, architecture.max_positions)
     device, dtype, threads = _prepare_device(settings)
     chunk_tokens = settings.chunked_prefill_size or CHUNK_TOKENS[device.type]
@@ -83,12 +91,17 @@ def _load(settings: Settings, allocate_pool: AllocatePool, progress: Callable[[s
     builder = _batch_builder(settings, architecture, context_length, dtype, device)
 
     shapes, tied = architecture.tensor_shapes(), architecture.tied_tensors()
-    weights = open_weights(None if settings.load_format == "dummy" else folder, shapes, tied, dtype, device, progress)
+    source = None if settings.load_format == "dummy" else folder
+    weights = open_weights(
+        source, shapes, tied, dtype, device, progress, settings.quantization == "fp8" or architecture.fp8
+    )
+    pool_dtype = dtype if settings.kv_cache_dtype == "auto" else FP8
+    _check_fp8(weights, pool_dtype)
     _check_weights_fit(weights)
     model = architecture.build(weights, context_length, settings.deterministic)
 
     page_shape = (2, architecture.kv_heads, settings.page_size, architecture.head_dim)
-    page_bytes = architecture.layers * math.prod(page_shape) * dtype.itemsize
+    page_bytes = architecture.layers * math.prod(page_shape) * pool_dtype.itemsize
     live_tokens = max_tokens + (min(max_tokens, MOST_MIXED_ROWS) if device.type == "cuda" else 0)  # graphs keep theirs
     # Twice what a step keeps alive, since the allocator's blocks never fit exactly.
     step_numbers = 2 * (live_tokens * architecture.activations_per_token() + 3 * max_rows * architecture.vocab_size)
@@ -96,7 +109,7 @@ def _load(settings: Settings, allocate_pool: AllocatePool, progress: Callable[[s
     sizer = PoolSizer(settings.page_size, page_bytes, context_length, max_rows)
     pages = sizer.pages(memory, settings.kv_tokens, settings.mem_fraction_static)
     progress(f"allocating a KV pool of {pages * settings.page_size:,} tokens ({gibibytes(pages * page_bytes)})")
-    pool = allocate_pool((architecture.layers, pages, *page_shape), dtype, device)
+    pool = allocate_pool((architecture.layers, pages, *page_shape), pool_dtype, device)
 
     stepper = Stepper(model, pool, builder, Sampler(architecture.vocab_size, device), max_rows)
     progress("compiling kernels and capturing CUDA graphs" if pool.is_cuda else "warming up")
@@ -109,8 +122,9 @@ def _load(settings: Settings, allocate_pool: AllocatePool, progress: Callable[[s
         chunk_tokens,
         weights.digest(),
         model.weight_bytes,
-        row_multiple=MIXED_ROW_MULTIPLE if pool.is_cuda else 1,
-        number_format=str(dtype).removeprefix("torch."),
+        row_multiple=MIXED_ROW_MULTIPLE if builder.graph_tokens else 1,
+        number_format=_number_format(weights, pool_dtype),
+        stepper=stepper,
     )
 
 
@@ -158,21 +172,41 @@ def _prepare_device(settings: Settings) -> tuple[torch.device, torch.dtype, int]
 def _batch_builder(
     settings: Settings, architecture: Architecture, context_length: int, dtype: torch.dtype, device: torch.device
 ) -> BatchBuilder:
+    heads, kv_heads, head_dim = architecture.heads, architecture.kv_heads, architecture.head_dim
+    exact, fp8_cache, on_gpu = settings.deterministic, settings.kv_cache_dtype != "auto", device.type == "cuda"
+    # FlashInfer's graphs have a fixed number of sequences, which a mixed step has not.
+    mixed_graphs = on_gpu and "flashinfer" not in chosen_backends(settings).values()
     try:
+        geometry = Geometry(heads, kv_heads, head_dim, settings.page_size, dtype, exact, fp8_cache)
         return BatchBuilder(
-            heads=architecture.heads,
-            kv_heads=architecture.kv_heads,
-            head_dim=architecture.head_dim,
+            heads=heads,
+            kv_heads=kv_heads,
+            head_dim=head_dim,
             page_size=settings.page_size,
             dtype=dtype,
             device=device,
             context_length=context_length,
-            graph_rows=settings.max_running_requests if device.type == "cuda" else 0,
-            graph_tokens=MOST_MIXED_ROWS if device.type == "cuda" else 0,
-            exact=settings.deterministic,
+            graph_rows=settings.max_running_requests if on_gpu else 0,
+            graph_tokens=MOST_MIXED_ROWS if mixed_graphs else 0,
+            exact=exact,
+            fp8_cache=fp8_cache,
+            libraries=attention_libraries(settings, geometry, device, context_length, architecture.shortest_window),
         )
     except ValueError as error:
         raise StartError(f"the model's attention is not supported: {error}") from error
+
+
+def _check_fp8(weights: Weights, pool_dtype: torch.dtype) -> None:
+    try:
+        if weights.fp8 or pool_dtype == FP8:
+            require_fp8(weights.device, weights.dtype)
+    except ValueError as error:
+        raise StartError(f"cannot use {'FP8 weights' if weights.fp8 else '--kv-cache-dtype fp8'}: {error}") from error
+
+
+def _number_format(weights: Weights, pool_dtype: torch.dtype) -> str:
+    parts = [str(weights.dtype).removeprefix("torch."), weights.fp8 and "fp8 products", pool_dtype == FP8 and "fp8 KV"]
+    return ", ".join(part for part in parts if isinstance(part, str))
 
 
 def _check_weights_fit(weights: Weights) -> None:

@@ -70,7 +70,7 @@ class GpuRunner:
         with torch.inference_mode():
             self._graphs = StepGraphs(stepper.hidden, stepper.builder, stepper.max_rows, max_tokens)
         torch.cuda.empty_cache()  # what the capture's stream cached is of no use to this one
-        stepper.sampler.warm_up(stepper.pool.dtype)
+        stepper.sampler.warm_up(stepper.builder.dtype)
         for plan in warm_up_plans(context_length, max_tokens, stepper.max_rows):
             self.forward(plan)
             self.sample(plan)()

@@ -3,12 +3,20 @@
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+
+from baton.kernels.linear_triton import launches_early
 
 BLOCK = 1024
 
 
 @triton.jit
-def _silu_and_mul(gate_up: tl.tensor, out: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr) -> None:
+def _silu_and_mul(
+    gate_up: tl.tensor, out: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr, EARLY: tl.constexpr
+) -> None:
+    if EARLY:
+        gdc_wait()
+        gdc_launch_dependents()
     row = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     inside = columns < WIDTH
@@ -22,5 +30,6 @@ def _silu_and_mul(gate_up: tl.tensor, out: tl.tensor, WIDTH: tl.constexpr, BLOCK
 def silu_and_mul(gate_up: Tensor) -> Tensor:
     tokens, width = gate_up.shape[0], gate_up.shape[1] // 2
     out = gate_up.new_empty((tokens, width))
-    _silu_and_mul[tokens, triton.cdiv(width, BLOCK)](gate_up.contiguous(), out, width, BLOCK)
+    early = launches_early(out)
+    _silu_and_mul[tokens, triton.cdiv(width, BLOCK)](gate_up.contiguous(), out, width, BLOCK, early, launch_pdl=early)
     return out

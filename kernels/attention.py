@@ -15,7 +15,8 @@ def attention(
 
     q is [rows, heads, head_dim] and may be a view of a fused projection. cache is one layer's
     [pages, 2, kv_heads, page_size, head_dim], and already holds the keys and values of the whole step. A row sees the
-    last `window` positions, its own included. `scale` is head_dim ** -0.5 unless given.
+    last `window` positions, its own included. `scale` is head_dim ** -0.5 unless given. A library's share of the
+    batch has no window, so a model that needs one must use no library.
     """
     geometry = batch.geometry
     q_shape = (len(batch.positions), geometry.heads, geometry.head_dim)
@@ -24,8 +25,10 @@ def attention(
         raise ValueError(f"q must be {q_shape} with contiguous rows, not {tuple(q.shape)} with strides {q.stride()}")
     if cache.shape[1:] != page_shape or not cache.is_contiguous():
         raise ValueError(f"cache must be contiguous pages of {page_shape}, not {tuple(cache.shape)}")
-    if not q.dtype == cache.dtype == geometry.dtype:
-        raise ValueError(f"q and cache must be {geometry.dtype}, not {q.dtype} and {cache.dtype}")
+    if (q.dtype, cache.dtype) != (geometry.dtype, geometry.cache_dtype):
+        raise ValueError(
+            f"q and cache must be {geometry.dtype} and {geometry.cache_dtype}, not {q.dtype} and {cache.dtype}"
+        )
     if window is not None and window < 1:
         raise ValueError(f"window must be at least 1, not {window}")
     if scale is not None and scale <= 0:
@@ -36,4 +39,7 @@ def attention(
         return attention_cpu.attend(q, cache, geometry, batch.work, scale, window)
     from baton.kernels import attention_triton
 
-    return attention_triton.attend(q, cache, geometry, batch.work, scale, window)
+    out = attention_triton.attend(q, cache, geometry, batch.work, scale, window)
+    for share in batch.shares:
+        out = share.attend(q, cache, out, scale)
+    return out

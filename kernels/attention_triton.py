@@ -55,6 +55,8 @@ def _attend_keys(
     """Attends to keys `start` up to `end`. In prefill, tiles from `clear_start` up to `clear_end` need no mask."""
     QUERIES: tl.constexpr = q.shape[0]
     DIMS: tl.constexpr = q.shape[1]
+    if cache.dtype.element_ty.is_fp8() and q.dtype.is_bf16():
+        q = q.to(tl.float16)  # a GPU widens FP8 to this in one instruction, and to bfloat16 in several
     dims, lanes = tl.arange(0, DIMS), tl.arange(0, KEYS)
     peak, total, acc = _empty(QUERIES, DIMS)
     done_peak, done_total, done_acc = _empty(QUERIES, DIMS)
@@ -71,8 +73,8 @@ def _attend_keys(
         pages = tl.load(table + (keys + KEYS).to(tl.uint32) // PAGE, keys + KEYS < end, 0)
         pointers = cache + offsets[:, None] + dims[None, :]
         written = (keys < end)[:, None] & (dims < HEAD_DIM)[None, :]
-        k = tl.load(pointers, written, 0.0)
-        v = tl.load(pointers + KV_HEADS * PAGE * HEAD_DIM, written, 0.0)
+        k = tl.load(pointers, written, 0.0).to(q.dtype)
+        v = tl.load(pointers + KV_HEADS * PAGE * HEAD_DIM, written, 0.0).to(q.dtype)
         if EXACT and PREFILL:  # noqa: SIM102
             if first == segment_end:
                 done_peak, done_total, done_acc = _fold(done_peak, done_total, done_acc, peak, tl.max(totals, 1), acc)

@@ -46,6 +46,7 @@ class Geometry:
     page_size: int
     dtype: torch.dtype
     exact: bool
+    fp8_cache: bool = False
 
     def __post_init__(self) -> None:
         if not 0 < self.kv_heads <= self.heads or self.heads % self.kv_heads or self.group > 128:
@@ -61,6 +62,10 @@ class Geometry:
     def group(self) -> int:
         return self.heads // self.kv_heads
 
+    @property
+    def cache_dtype(self) -> torch.dtype:
+        return torch.float8_e4m3fn if self.fp8_cache else self.dtype
+
 
 class Tile(NamedTuple):
     queries: int  # a query is one head of one token
@@ -75,6 +80,11 @@ class Spans(NamedTuple):
     first_rows: Ints
     table_starts: Ints
     tables: Ints
+
+    def select(self, chosen: npt.NDArray[np.bool_]) -> "Spans":
+        return Spans(
+            self.starts[chosen], self.ends[chosen], self.first_rows[chosen], self.table_starts[chosen], self.tables
+        )
 
 
 class GpuPlan(NamedTuple):

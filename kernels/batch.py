@@ -29,6 +29,20 @@ class Span(Protocol):
     def pages(self) -> "array[int]": ...
 
 
+class Share(Protocol):
+    """The part of a batch's attention that a library has taken."""
+
+    def attend(self, q: torch.Tensor, cache: torch.Tensor, out: torch.Tensor, scale: float) -> torch.Tensor:
+        """Returns `out` with the share's rows filled, or another tensor if they are all the rows."""
+
+
+class Library(Protocol):
+    """Attention kernels that are not ours."""
+
+    def take(self, spans: Spans, pad_to: int) -> tuple[Share | None, Spans]:
+        """Its share of the spans, and what it leaves. A share of a padded batch is every row."""
+
+
 @dataclass(frozen=True)
 class Batch:
     """Shares no memory with the spans that it was built from."""
@@ -38,6 +52,7 @@ class Batch:
     extra: torch.Tensor  # int32; the caller's own values
     geometry: Geometry
     work: CpuWork | GpuWork
+    shares: tuple[Share, ...] = ()
 
 
 class BatchBuilder:
@@ -59,12 +74,16 @@ class BatchBuilder:
         graph_rows: int = 0,
         graph_tokens: int = 0,
         exact: bool = False,
+        fp8_cache: bool = False,
+        libraries: Sequence[Library] = (),
     ) -> None:
-        self._geometry = Geometry(heads, kv_heads, head_dim, page_size, dtype, exact)
+        self._geometry = Geometry(heads, kv_heads, head_dim, page_size, dtype, exact, fp8_cache)
+        self.dtype = dtype
+        self._libraries = libraries
         self._device = device
         self._context_length = context_length
         self._graph_rows = graph_rows
-        self._graph_tokens = graph_tokens
+        self.graph_tokens = graph_tokens
         self._planner = self._new_planner()
         pages = -(-context_length // page_size)
         work_words = self._planner.most_words(graph_rows, graph_tokens) if self._planner else 0
@@ -89,7 +108,7 @@ class BatchBuilder:
         flat = self._flatten(spans)
         positions, slots = self._place(flat)
         if pad_to:
-            most_rows, most_chunks = (self._graph_tokens, MOST_PADDED_CHUNKS) if mixed else (self._graph_rows, 0)
+            most_rows, most_chunks = (self.graph_tokens, MOST_PADDED_CHUNKS) if mixed else (self._graph_rows, 0)
             chunks = np.count_nonzero(flat.ends - flat.starts > 1)
             if not len(positions) <= pad_to <= most_rows or chunks > most_chunks or len(spans) > self._graph_rows:
                 raise ValueError(f"{len(spans)} spans of {len(positions)} tokens cannot be padded to {pad_to} rows")
@@ -101,9 +120,13 @@ class BatchBuilder:
         if self._planner is None:
             tensors = [torch.tensor(section, dtype=torch.int32) for section in sections]
             return Batch(tensors[0], tensors[1], tensors[2], self._geometry, CpuWork(self._geometry, flat))
-        plan = self._planner.plan(flat, min(pad_to, self._graph_rows), pad_to if mixed else 0)
+        shares: tuple[Share, ...] = ()
+        for library in self._libraries:
+            share, flat = library.take(flat, pad_to)
+            shares += () if share is None else (share,)
+        plan = self._planner.plan(flat, 0 if shares else min(pad_to, self._graph_rows), pad_to if mixed else 0)
         tensors = self._send([*sections, plan.arrivals, plan.words], fixed=pad_to > 0)
-        return Batch(tensors[0], tensors[1], tensors[2], self._geometry, GpuWork(plan, tensors[3], tensors[4]))
+        return Batch(tensors[0], tensors[1], tensors[2], self._geometry, GpuWork(plan, tensors[3], tensors[4]), shares)
 
     def _flatten(self, spans: Sequence[Span]) -> Spans:
         page_size = self._geometry.page_size

@@ -7,6 +7,9 @@ lone warp has read its heads before it overwrites any.
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+
+from baton.kernels.linear_triton import launches_early
 
 HEAD_BLOCK = 4
 
@@ -14,6 +17,12 @@ HEAD_BLOCK = 4
 @triton.jit
 def _rounded(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
     return x.to(dtype).to(tl.float32)
+
+
+@triton.jit
+def _store(target: tl.tensor, x: tl.tensor, mask: tl.tensor, dtype: tl.constexpr) -> None:
+    """`x` is rounded to the model's `dtype` first. A GPU's conversion to FP8 saturates."""
+    tl.store(target, x if target.dtype.element_ty == dtype else _rounded(x, dtype), mask)
 
 
 @triton.jit
@@ -55,8 +64,8 @@ def _rotate(
     second = _load_part(source, second_dims, turning, norm, scale)
     cos = _rounded(tl.load(cos_sin + pairs, pairs < PAIRS, 0.0), dtype)
     sin = _rounded(tl.load(cos_sin + PAIRS + pairs, pairs < PAIRS, 0.0), dtype)
-    tl.store(target + first_dims, _rounded(first * cos, dtype) - _rounded(second * sin, dtype), turning)
-    tl.store(target + second_dims, _rounded(second * cos, dtype) + _rounded(first * sin, dtype), turning)
+    _store(target + first_dims, _rounded(first * cos, dtype) - _rounded(second * sin, dtype), turning, dtype)
+    _store(target + second_dims, _rounded(second * cos, dtype) + _rounded(first * sin, dtype), turning, dtype)
     if 2 * PAIRS < HEAD_DIM:
         still = live & (dims >= 2 * PAIRS) & (dims < HEAD_DIM)
         tl.store(target + dims, _load_part(source, dims, still, norm, scale), still)
@@ -85,7 +94,11 @@ def _rope_and_store(
     INTERLEAVED: tl.constexpr,
     HEAD_BLOCK: tl.constexpr,
     DIM_BLOCK: tl.constexpr,
+    EARLY: tl.constexpr,
 ) -> None:
+    if EARLY:
+        gdc_wait()
+        gdc_launch_dependents()
     q_blocks: tl.constexpr = (HEADS + HEAD_BLOCK - 1) // HEAD_BLOCK
     token, block = tl.program_id(0).to(tl.int64), tl.program_id(1)
     cos_sin = table + tl.load(positions + token).to(tl.int64) * 2 * PAIRS
@@ -124,6 +137,7 @@ def rope_and_store(
 ) -> None:
     (tokens, heads, head_dim), kv_heads = q.shape, k.shape[1]
     blocks = triton.cdiv(heads, HEAD_BLOCK) + 2 * triton.cdiv(kv_heads, HEAD_BLOCK)
+    early = launches_early(q)
     _rope_and_store[tokens, blocks](
         *(q, k, v, positions, slots, table, cache, q_norm, k_norm, eps),
         *(x.stride()[:2] for x in (q, k, v)),
@@ -135,6 +149,8 @@ def rope_and_store(
         INTERLEAVED=interleaved,
         HEAD_BLOCK=HEAD_BLOCK,
         DIM_BLOCK=triton.next_power_of_2(head_dim),
+        EARLY=early,
+        launch_pdl=early,
         num_warps=1,
         enable_fp_fusion=False,
     )

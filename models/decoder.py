@@ -7,13 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from baton.kernels.activation import silu_and_mul
 from baton.kernels.attention import attention
 from baton.kernels.batch import Batch
-from baton.kernels.linear import Linear
 from baton.kernels.norm import rms_norm
 from baton.kernels.rope import rope_and_store, rope_table
 from baton.models.config import ModelError
+from baton.models.projection import dense_linear, load_projection
 from baton.models.weights import Shapes, Weights
 
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
@@ -37,10 +36,15 @@ class DecoderConfig:
     output_bias: bool = False
     mlp_bias: bool = False
     qk_norm: bool = False
+    fp8: bool = False
 
     @property
     def layers(self) -> int:
         return len(self.windows)
+
+    @property
+    def shortest_window(self) -> int | None:
+        return min(filter(None, self.windows), default=None)
 
     def tensor_shapes(self) -> Shapes:
         hidden, inner = self.hidden_size, self.intermediate_size
@@ -87,7 +91,7 @@ class Decoder:
         self.embedding = weights.load(EMBEDDING)
         self.blocks = [Block(config, weights, layer, rotations, exact) for layer in range(config.layers)]
         self.norm = weights.load("model.norm.weight")
-        self.head = _linear(weights.load(HEAD) if HEAD in weights else self.embedding, None, exact)
+        self.head = dense_linear(weights.load(HEAD) if HEAD in weights else self.embedding, None, exact)
         # A step reads only its own tokens' rows of the embedding, unless that is the head too.
         self.weight_bytes = weights.size_bytes - (self.embedding.nbytes if HEAD in weights else 0)
 
@@ -125,17 +129,18 @@ class Block:
         self.attention_norm = weights.load(f"{prefix}.input_layernorm.weight")
         self.attention = Attention(config, weights, f"{prefix}.self_attn", config.windows[layer], rotations, exact)
         self.mlp_norm = weights.load(f"{prefix}.post_attention_layernorm.weight")
-        self.mlp = GatedMlp(weights, f"{prefix}.mlp", exact)
+        self.gate_up = load_projection(weights, f"{prefix}.mlp", ("gate_proj", "up_proj"), exact)
+        self.down = load_projection(weights, f"{prefix}.mlp", ("down_proj",), exact)
 
     def store(self, x: Tensor, residual: Tensor | None, batch: Batch, cache: Tensor) -> tuple[Tensor, Tensor]:
         """The part before attention. Returns the queries and the residual."""
-        x, residual = rms_norm(x, residual, self.attention_norm, self.eps)
-        return self.attention.store(x, batch, cache), residual
+        qkv, residual = self.attention.qkv.of_norm(x, residual, self.attention_norm, self.eps)
+        return self.attention.store(qkv, batch, cache), residual
 
     def mix(self, attended: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:
         """The part after attention, which takes each row by itself."""
-        x, residual = rms_norm(self.attention.output(attended), residual, self.mlp_norm, self.eps)
-        return self.mlp(x), residual
+        gate_up, residual = self.gate_up.of_norm(self.attention.output(attended), residual, self.mlp_norm, self.eps)
+        return self.down.of_gate(gate_up), residual
 
 
 class Attention:
@@ -147,13 +152,13 @@ class Attention:
         self.eps = config.norm_eps
         self.window = window
         self.rotations = rotations
-        self.qkv = fused_linear(weights, prefix, ("q_proj", "k_proj", "v_proj"), exact)
-        self.output = fused_linear(weights, prefix, ("o_proj",), exact)
+        self.qkv = load_projection(weights, prefix, ("q_proj", "k_proj", "v_proj"), exact)
+        self.output = load_projection(weights, prefix, ("o_proj",), exact)
         self.q_norm = weights.load(f"{prefix}.q_norm.weight") if config.qk_norm else None
         self.k_norm = weights.load(f"{prefix}.k_norm.weight") if config.qk_norm else None
 
-    def store(self, x: Tensor, batch: Batch, cache: Tensor) -> Tensor:
-        heads = self.qkv(x).view(x.shape[0], -1, self.head_dim)  # [tokens, heads + 2 * kv_heads, head_dim]
+    def store(self, qkv: Tensor, batch: Batch, cache: Tensor) -> Tensor:
+        heads = qkv.view(qkv.shape[0], -1, self.head_dim)  # [tokens, heads + 2 * kv_heads, head_dim]
         q, k, v = torch.split_with_sizes(heads, self.head_counts, dim=1)
         positions, slots = batch.positions, batch.slots
         rope_and_store(
@@ -163,26 +168,3 @@ class Attention:
 
     def attend(self, q: Tensor, batch: Batch, cache: Tensor) -> Tensor:
         return attention(q, cache, batch, window=self.window).flatten(1)
-
-
-class GatedMlp:
-    def __init__(self, weights: Weights, prefix: str, exact: bool) -> None:
-        self.gate_up = fused_linear(weights, prefix, ("gate_proj", "up_proj"), exact)
-        self.down = fused_linear(weights, prefix, ("down_proj",), exact)
-
-    def __call__(self, x: Tensor) -> Tensor:
-        return self.down(silu_and_mul(self.gate_up(x)))
-
-
-def fused_linear(weights: Weights, prefix: str, names: tuple[str, ...], exact: bool) -> Linear:
-    """One layer whose output is the named projections' outputs, side by side."""
-    biases = [f"{prefix}.{name}.bias" for name in names]
-    weight = weights.load(*(f"{prefix}.{name}.weight" for name in names))
-    return _linear(weight, weights.load(*biases) if biases[0] in weights else None, exact)
-
-
-def _linear(weight: Tensor, bias: Tensor | None, exact: bool) -> Linear:
-    try:
-        return Linear(weight, bias, exact)
-    except ValueError as error:  # an exact layer tests itself on this device
-        raise ModelError(f"cannot keep --deterministic: {error}") from error

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from baton.models.config import Config
 from baton.models.decoder import DecoderConfig
+from baton.models.quantisation import declares_fp8
 
 MAX_LAYERS = 4096
 
@@ -13,7 +14,6 @@ _NEUTRAL_VALUES: dict[str, tuple[object, ...]] = {
     "is_causal": (True,),
     "partial_rotary_factor": (1,),
     "rope_interleaved": (False,),
-    "quantization_config": (),
     "compression_config": (),
     "per_layer_config": (),
     "attention_chunk_size": (),
@@ -91,6 +91,7 @@ def _decoder(config: Config, window: int | None = None, first_sliding_layer: int
         rope=rope,
         max_positions=max_positions,
         tied=config.flag("tie_word_embeddings"),
+        fp8=declares_fp8(config),
     )
 
 

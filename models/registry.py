@@ -47,6 +47,11 @@ class Architecture(Protocol):
     def kv_heads(self) -> int: ...
     @property
     def head_dim(self) -> int: ...
+    @property
+    def shortest_window(self) -> int | None: ...
+    @property
+    def fp8(self) -> bool:
+        """Whether the config says that the checkpoint is in FP8."""
 
     def tensor_shapes(self) -> Shapes:
         """Every tensor of a checkpoint."""

@@ -10,6 +10,7 @@ from typing import Any, Protocol
 import torch
 from safetensors import SafetensorError, safe_open
 
+from baton.kernels.fp8 import FP8, Quantised, quantise
 from baton.models.config import ModelError, read_json_object
 
 Shapes = Mapping[str, tuple[int, ...]]
@@ -21,6 +22,9 @@ _FLOAT_TYPES = ("F64", "F32", "F16", "BF16")
 class Source(Protocol):
     def fill(self, name: str, target: torch.Tensor) -> None:
         """Writes the tensor `name` into `target`."""
+
+    def stored_fp8(self, name: str) -> Quantised | None:
+        """The tensor with a scale for each row, if it is stored in FP8."""
 
 
 class Checkpoint:
@@ -41,19 +45,26 @@ class Checkpoint:
             if repeated := names & self._files.keys():
                 raise ModelError(f"{path} repeats {_listed(repeated)} of another file")
             self._files |= dict.fromkeys(names, file)
+        self.fp8 = frozenset(name for name in filter(is_projection, self._files) if self._dtype(name) == "F8_E4M3")
 
     def check(self, shapes: Shapes) -> None:
         """Refuses a checkpoint that does not hold exactly these tensors."""
-        if missing := shapes.keys() - self._files.keys():
+        scales = {f"{name}_scale": name for name in self.fp8 & shapes.keys()}
+        if missing := (shapes.keys() | scales.keys()) - self._files.keys():
             raise ModelError(f"the weights in {self.folder} lack {_listed(missing)}")
-        if unexpected := self._files.keys() - shapes.keys():
+        # Inputs always get a scale for each token, which replaces a calibrated one for all of them.
+        input_scales = {name.removesuffix("weight") + "input_scale" for name in self.fp8}
+        if unexpected := self._files.keys() - shapes.keys() - scales.keys() - input_scales:
             raise ModelError(f"the weights in {self.folder} hold {_listed(unexpected)}, unexpected for this config")
         for name, shape in shapes.items():
-            stored = self._files[name].get_slice(name)
-            if stored.get_dtype() not in _FLOAT_TYPES:
-                raise ModelError(f"tensor {name!r} is {stored.get_dtype()}; quantised weights are not supported")
-            if tuple(stored.get_shape()) != shape:
-                raise ModelError(f"tensor {name!r} has shape {stored.get_shape()}, but the config needs {list(shape)}")
+            if name not in self.fp8 and self._dtype(name) not in _FLOAT_TYPES:
+                raise ModelError(f"tensor {name!r} is {self._dtype(name)}; only F8_E4M3 projections may be quantised")
+            if self._shape(name) != list(shape):
+                raise ModelError(f"tensor {name!r} has shape {self._shape(name)}, but the config needs {list(shape)}")
+        for scale, name in scales.items():
+            rows = shapes[name][0]
+            if self._dtype(scale) not in _FLOAT_TYPES or self._shape(scale) not in ([], [1], [1, 1], [rows], [rows, 1]):
+                raise ModelError(f"tensor {scale!r} must hold one float, or one for each of {rows} rows")
 
     def differs(self, name: str, original: str) -> bool:
         """Whether `name`, which the config ties to `original`, has values of its own. A mere copy is forgotten."""
@@ -66,6 +77,17 @@ class Checkpoint:
 
     def fill(self, name: str, target: torch.Tensor) -> None:
         target.copy_(self._read(name))
+
+    def stored_fp8(self, name: str) -> Quantised | None:
+        if name not in self.fp8:
+            return None
+        return Quantised(self._read(name), self._read(f"{name}_scale").view(-1, 1))
+
+    def _dtype(self, name: str) -> str:
+        return self._files[name].get_slice(name).get_dtype()
+
+    def _shape(self, name: str) -> list[int]:
+        return self._files[name].get_slice(name).get_shape()
 
     def _read(self, name: str) -> torch.Tensor:
         return self._files[name].get_tensor(name)
@@ -83,16 +105,30 @@ class RandomWeights:
         gain = 0.25 if "o_proj" in name else 1.0
         target.normal_(0.0, gain / math.sqrt(target.shape[1]), generator=generator)
 
+    def stored_fp8(self, name: str) -> None:
+        return None
+
 
 class Weights:
-    """Hands a model its tensors, keeping a digest of them and reporting progress."""
+    """Hands a model its tensors, keeping a digest of them and reporting progress. `fp8` names the quantised ones."""
 
     def __init__(
-        self, source: Source, shapes: Shapes, dtype: torch.dtype, device: torch.device, progress: Callable[[str], None]
+        self,
+        source: Source,
+        shapes: Shapes,
+        dtype: torch.dtype,
+        device: torch.device,
+        progress: Callable[[str], None],
+        fp8: frozenset[str] = frozenset(),
     ) -> None:
         self.device = device
         self.dtype = dtype
-        self.size_bytes = sum(math.prod(shape) for shape in shapes.values()) * dtype.itemsize
+        self.fp8 = fp8
+        fp8_itemsize = FP8.itemsize if device.type == "cuda" else torch.float32.itemsize  # a CPU widens them
+        self._bytes = {
+            name: math.prod(shape) * (fp8_itemsize if name in fp8 else dtype.itemsize) for name, shape in shapes.items()
+        }
+        self.size_bytes = sum(self._bytes.values())
         self._source = source
         self._shapes = shapes
         self._progress = progress
@@ -108,12 +144,32 @@ class Weights:
         joined = torch.empty(sum(rows), *self._shapes[names[0]][1:], dtype=self.dtype, device=self.device)
         for name, part in zip(names, joined.split(rows), strict=True):
             self._source.fill(name, part)
-        self._hash.update(_row_sums(joined))
+        self._record(names, joined)
+        return joined
+
+    def load_fp8(self, *names: str) -> Quantised:
+        """The same in FP8: as they are stored, or else quantised now."""
+        rows, width = [self._shapes[name][0] for name in names], self._shapes[names[0]][1]
+        values = torch.empty(sum(rows), width, dtype=FP8, device=self.device)
+        scales = torch.empty(sum(rows), 1, dtype=torch.float32, device=self.device)
+        for name, own_values, own_scales in zip(names, values.split(rows), scales.split(rows), strict=True):
+            part = self._source.stored_fp8(name)
+            if part is None:
+                wide = torch.empty_like(own_values, dtype=self.dtype)
+                self._source.fill(name, wide)
+                part = quantise(wide)
+            own_values.copy_(part.values)
+            own_scales.copy_(part.scales)
+        self._record(names, values, scales)
+        return Quantised(values, scales)
+
+    def _record(self, names: tuple[str, ...], *tensors: torch.Tensor) -> None:
+        for tensor in tensors:
+            self._hash.update(_row_sums(tensor))
         before = self._loaded_bytes * 10 // self.size_bytes
-        self._loaded_bytes += joined.nbytes
+        self._loaded_bytes += sum(self._bytes[name] for name in names)
         if (tenths := self._loaded_bytes * 10 // self.size_bytes) > before:
             self._progress(f"loading weights: {tenths * 10}%")
-        return joined
 
     def digest(self) -> str:
         return self._hash.hexdigest()[:32]
@@ -126,21 +182,30 @@ def open_weights(
     dtype: torch.dtype,
     device: torch.device,
     progress: Callable[[str], None],
+    fp8: bool = False,
 ) -> Weights:
-    """The checked weights in `folder`, or random ones if there is none."""
+    """The checked weights in `folder`, or random ones if there is none.
+
+    `fp8` quantises every projection. A checkpoint in FP8 is served so anyway, and the layers that it spared stay wide.
+    """
+    projections = frozenset(filter(is_projection, shapes) if fp8 else ())
     if folder is None:
-        return Weights(RandomWeights(), shapes, dtype, device, progress)
+        return Weights(RandomWeights(), shapes, dtype, device, progress, projections)
     checkpoint = Checkpoint(folder)
     # Like Transformers, trust a tensor that was trained apart over a config that calls it tied.
     untied = {name: shapes[original] for name, original in tied.items() if checkpoint.differs(name, original)}
     shapes = {**shapes, **untied}
     checkpoint.check(shapes)
-    return Weights(checkpoint, shapes, dtype, device, progress)
+    return Weights(checkpoint, shapes, dtype, device, progress, checkpoint.fp8 or projections)
+
+
+def is_projection(name: str) -> bool:
+    return name.endswith("_proj.weight")
 
 
 def _row_sums(tensor: torch.Tensor) -> bytes:
     """Each row's bits, summed as wrapping integers: exact on any device, and it sees a fine-tune of a single row."""
-    bits = tensor.view(len(tensor), -1).view(torch.int32 if tensor.itemsize == 4 else torch.int16)
+    bits = tensor.view(len(tensor), -1).view({4: torch.int32, 2: torch.int16, 1: torch.int8}[tensor.itemsize])
     return bits.sum(dim=1, dtype=bits.dtype).cpu().numpy().tobytes()
 
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 
 from baton.kernels.attention import attention
-from baton.kernels.attention_work import HOPPER_SHARED_BYTES, WorkPlanner
+from baton.kernels.attention_work import HOPPER_SHARED_BYTES, Geometry, WorkPlanner
 from baton.kernels.batch import BatchBuilder
 from tests.kernels.paths import device_of
 
@@ -27,7 +27,19 @@ class InterpretedBuilder(BatchBuilder):
 class Sequences:
     """`path` is "cpu", "interpreter" or "cuda". A step is a list of (sequence, start, end)."""
 
-    def __init__(self, path, lengths, heads=6, kv_heads=2, head_dim=16, page_size=16, dtype=torch.float32, exact=False):
+    def __init__(
+        self,
+        path,
+        lengths,
+        heads=6,
+        kv_heads=2,
+        head_dim=16,
+        page_size=16,
+        dtype=torch.float32,
+        exact=False,
+        fp8_cache=False,
+        libraries=lambda geometry, device: [],
+    ):
         torch.manual_seed(0)
         device = torch.device(device_of(path))
         self.builder = (InterpretedBuilder if path == "interpreter" else BatchBuilder)(
@@ -41,6 +53,8 @@ class Sequences:
             graph_rows=8,
             graph_tokens=256,
             exact=exact,
+            fp8_cache=fp8_cache,
+            libraries=libraries(Geometry(heads, kv_heads, head_dim, page_size, dtype, exact, fp8_cache), device),
         )
         counts = [-(-length // page_size) for length in lengths]
         tables = (1 + torch.randperm(sum(counts))).split(counts)
@@ -51,9 +65,13 @@ class Sequences:
         self.fused = [torch.randn(n, heads + 2 * kv_heads, head_dim, dtype=dtype, device=device) for n in lengths]
         for fused, table in zip(self.fused, tables, strict=True):
             fused[:, :heads] *= 2  # sharp enough that a wrong key shows
+            if fp8_cache:
+                fused[:, heads:] = fused[:, heads:].to(torch.float8_e4m3fn)
             positions = torch.arange(len(fused))
             kv = fused[:, heads:].unflatten(1, (2, kv_heads))
             self.cache[table[positions // page_size], :, :, positions % page_size] = kv
+        if fp8_cache:
+            self.cache = self.cache.to(torch.float8_e4m3fn)
 
     def spans(self, step):
         return [Span(start, end, self.tables[sequence]) for sequence, start, end in step]

@@ -2,7 +2,6 @@ import random
 
 import pytest
 import torch
-from triton.runtime import interpreter
 
 from baton.kernels.attention import attention
 from baton.kernels.attention_work import segment_bounds
@@ -23,23 +22,18 @@ LENGTHS = [150, 33, 1, 530, 64, 2]
 MIXED = [(1, 32, 33), (0, 100, 150), (2, 0, 1), (3, 529, 530), (5, 0, 2), (4, 63, 64)]
 
 
-@pytest.fixture(autouse=True)
-def loop_bounds_in_the_interpreter(monkeypatch):
-    """Triton 3.6's interpreter reads a loop bound with int() of a one-element array, which numpy 2.4 refuses."""
-    patch = interpreter._patch_lang_tensor
-
-    def patch_index_too(tensor, scope):
-        patch(tensor, scope)
-        scope.set_attr(tensor, "__index__", lambda self: self.handle.data.item())
-
-    monkeypatch.setattr(interpreter, "_patch_lang_tensor", patch_index_too)
-
-
 @pytest.mark.parametrize("exact", [False, True])
 @pytest.mark.parametrize("shape", SHAPES, ids=str)
 @pytest.mark.parametrize("path", PATHS)
 def test_a_mixed_batch_matches_the_reference(path, shape, exact):
     sequences = Sequences(path, LENGTHS, *shape, exact=exact)
+    sequences.assert_right(sequences.attend(MIXED), MIXED)
+
+
+@pytest.mark.parametrize("exact", [False, True])
+@pytest.mark.parametrize("path", PATHS)
+def test_an_fp8_cache_reads_as_its_numbers(path, exact):
+    sequences = Sequences(path, LENGTHS, **(LLAMA if path == "cuda" else {}), exact=exact, fp8_cache=True)
     sequences.assert_right(sequences.attend(MIXED), MIXED)
 
 

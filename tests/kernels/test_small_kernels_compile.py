@@ -6,7 +6,15 @@ from collections import Counter
 import numpy as np
 import torch
 
-from baton.kernels import activation_triton, norm_triton, pages_triton, rope_triton, sampling_triton
+from baton.kernels import (
+    activation_triton,
+    attention_blocks_triton,
+    fp8_triton,
+    norm_triton,
+    pages_triton,
+    rope_triton,
+    sampling_triton,
+)
 from baton.kernels.sampling import ROW
 from tests.kernels.paths import DTYPES
 from tests.kernels.sm90 import compile_for_sm90
@@ -55,3 +63,26 @@ def test_every_dtype_compiles_with_no_variant_for_a_batch_size():
     assert len([kernel for kernel in kernels if kernel.stack_bytes]) <= 1
     # Top-k's floor lies just under a score, which for a score of 0 is a subnormal number.
     assert not any(re.search(r"setp\S*ftz", kernel.ptx) for kernel in kernels)
+
+
+def launch_fp8_and_blocks():
+    ids = torch.zeros(64, dtype=torch.int32)
+    for rows in (1, 3, 16, 17, 64):
+        x = torch.empty(rows, 4096, dtype=torch.bfloat16)
+        fp8_triton.rms_norm(x, x, x[0], 1e-5)
+        fp8_triton.silu_and_mul(torch.empty(rows, 2 * 14336, dtype=x.dtype))
+        weight = torch.empty(4096, 4096, dtype=torch.float8_e4m3fn)
+        fp8_triton.linear(*fp8_triton.quantise(x), weight, torch.empty(1, 4096), None, x.dtype)
+        cache = torch.empty(rows, 2, 8, 16, 128, dtype=weight.dtype)
+        rope_triton.rope_and_store(*x.view(rows, 32, 128).split([16, 8, 8], 1), ids, ids, torch.empty(9, 128), cache)
+        attention_blocks_triton.gather_block(cache, ids, rows, 0, rows, 1024, x.dtype)
+        heads, totals = x.view(rows, 32, 128), torch.empty(32, 1024)
+        attention_blocks_triton.fold_into(heads, totals[:, rows:], heads, totals)
+
+
+def test_fp8_and_block_kernels_compile_in_few_variants():
+    kernels = compile_for_sm90(launch_fp8_and_blocks)
+    once = ["_rms_norm_fp8", "_silu_and_mul_fp8", "_quantise", "_rope_and_store", "_gather_block", "_fold_into"]
+    assert Counter(kernel.name for kernel in kernels) == dict.fromkeys(once, 1) | {"_fp8_linear": 3}
+    assert not any(kernel.stack_bytes for kernel in kernels)
+    assert all("satfinite" in kernel.ptx for kernel in kernels if kernel.name == "_rope_and_store")

@@ -1,0 +1,164 @@
+"""Times one engine's steps with no front end, beside the device's limits, and shows where a GPU's time goes."""
+
+import random
+import statistics
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator
+from itertools import count
+from typing import NamedTuple
+
+import torch
+from torch.profiler import ProfilerActivity, profile
+
+from baton.bench.limits import copy_bandwidth, matmul_rate
+from baton.cluster.settings import Settings
+from baton.engine.core.outbox import Outbox
+from baton.engine.core.page_pool import PagePool
+from baton.engine.core.scheduler import Scheduler
+from baton.engine.core.sequence import Sequence
+from baton.engine.device import pick_dtype
+from baton.engine.engine import Engine
+from baton.engine.loading import architecture_of, load_runner
+from baton.models.weights import is_projection
+from baton.proto.node_pb2 import Job, Sampling
+
+DECODE_STEPS = 32
+PREFILL_ROUNDS = 3
+SHOWN_KERNELS = 12
+SAMPLED = {"temperature": 0.8, "top_p": 0.95, "top_k": 50, "logprobs": True, "top_logprobs": 5}
+
+
+class Case(NamedTuple):
+    """`rows` streams that decode at a context of `tokens`, or with no rows a prompt of `tokens`."""
+
+    rows: int
+    tokens: int
+    sampled: bool = False
+
+    def __str__(self) -> str:
+        kind = f"decode {self.rows} x" if self.rows else "prefill"
+        return f"{kind} {self.tokens}{', sampled' if self.sampled else ''}"
+
+
+class Steps:
+    def __init__(self, settings: Settings) -> None:
+        self.model = load_runner(settings, _random_pool, lambda progress: None)
+        self._architecture = architecture_of(settings)
+        self._settings = settings
+        self._attempts = count(1)
+        device = self.model.pool.device
+        self.bandwidth, self.rate = copy_bandwidth(device), matmul_rate(device, pick_dtype(settings.dtype, device))
+
+    def fits(self, case: Case) -> bool:
+        length = case.tokens + (3 * DECODE_STEPS if case.rows else 1)
+        pages = max(case.rows, 1) * (length // self._settings.page_size + 2)
+        within_limits = length <= self.model.context_length and case.rows <= self._settings.max_running_requests
+        return within_limits and pages <= self.model.pool.shape[1]
+
+    def limit_s(self, case: Case) -> float:
+        if case.rows:
+            kv_bytes = (
+                case.rows * (case.tokens + DECODE_STEPS) * self.model.pool[:, 0].nbytes / self._settings.page_size
+            )
+            return (self.model.weight_bytes + kv_bytes) / self.bandwidth
+        shape = self._architecture
+        weights = sum(size[0] * size[1] for name, size in shape.tensor_shapes().items() if is_projection(name))
+        attention = 2 * shape.layers * shape.heads * shape.head_dim * case.tokens**2
+        return (2 * weights * case.tokens + attention) / self.rate
+
+    def rounds(self, case: Case) -> Iterator[Callable[[], float]]:
+        """Each does some of the case's work, and returns the seconds for one step or one prompt."""
+        settings = self._settings
+        pool = PagePool(self.model.pool.shape[1], settings.page_size)
+        engine = Engine(Scheduler(pool, self.model.chunk_tokens, settings.max_running_requests), self.model.runner)
+        outbox = Outbox()
+
+        def step() -> int:
+            plan = engine.launch(0)
+            for sequence in plan.reserved:  # its context is whatever the pool holds, as after a hand-off
+                engine.scheduler.adopt(sequence, 0)
+            tokens = engine.collect(plan).tokens
+            for sequence, sampled in tokens:
+                outbox.emit(sequence, sampled)
+            outbox.take().SerializeToString()
+            return len(tokens)
+
+        def decode() -> float:
+            start = time.perf_counter()
+            for _ in range(DECODE_STEPS):
+                step()
+            return (time.perf_counter() - start) / DECODE_STEPS
+
+        def prefill() -> float:
+            engine.scheduler.submit(self._sequence(case, 1))
+            start = time.perf_counter()
+            while not step():
+                pass
+            return time.perf_counter() - start
+
+        for _ in range(case.rows):
+            engine.scheduler.submit(self._sequence(case, 3 * DECODE_STEPS))
+        for _ in range(8 if case.rows else 0):
+            step()
+        yield from [decode] * 2 if case.rows else [prefill] * (PREFILL_ROUNDS + 1)
+        while engine.busy:
+            step()
+
+    def _sequence(self, case: Case, new_tokens: int) -> Sequence:
+        attempt = next(self._attempts)
+        tokens = random.Random(attempt).choices(range(self.model.vocab_size), k=case.tokens)
+        sampling = Sampling(seed=attempt, **SAMPLED) if case.sampled else Sampling()  # type: ignore[arg-type]
+        job = Job(
+            attempt=attempt,
+            tokens=tokens,
+            prompt_length=case.tokens,
+            max_length=case.tokens + new_tokens,
+            sampling=sampling,
+        )
+        return Sequence(job, 0, remote=case.rows > 0)
+
+
+def report_steps(settings: Settings, cases: list[Case], kernels: bool, show: Callable[[str], None]) -> None:
+    steps = Steps(settings)
+    show(f"Copy {steps.bandwidth / 1e9:,.0f} GB/s; matrix product {steps.rate / 1e12:.2f} TFLOP/s.")
+    for case in cases:
+        if not steps.fits(case):
+            show(f"{case!s:28} does not fit this node")
+            continue
+        times_s: list[float] = []
+        shares: list[tuple[str, float]] = []
+        idle = ""
+        for work in steps.rounds(case):
+            if len(times_s) < (1 if case.rows else PREFILL_ROUNDS):
+                times_s.append(work())
+            elif steps.model.pool.is_cuda:
+                idle_share, shares = _profile(work)
+                idle = f"   GPU idle {idle_share:.1%}"
+        time_s, limit_s = statistics.median(times_s), steps.limit_s(case)
+        show(f"{case!s:28} {time_s * 1e3:9.2f} ms   limit {limit_s * 1e3:9.2f} ms   {limit_s / time_s:4.0%}{idle}")
+        for name, share in shares[: SHOWN_KERNELS if kernels else 0]:
+            show(f"    {share:6.1%}  {name[:100]}")
+
+
+def _profile(work: Callable[[], float]) -> tuple[float, list[tuple[str, float]]]:
+    """The share of the time in which the GPU runs nothing, and each kernel's. Overlap counts for the earlier kernel."""
+    with profile(activities=[ProfilerActivity.CUDA]) as profiler:
+        work()
+    on_gpu = [event for event in profiler.events() if event.device_type.name == "CUDA"]
+    on_gpu.sort(key=lambda event: event.time_range.start)
+    first = reached = on_gpu[0].time_range.start
+    busy: Counter[str] = Counter()
+    for event in on_gpu:
+        busy[event.name] += max(0, event.time_range.end - max(reached, event.time_range.start))
+        reached = max(reached, event.time_range.end)
+    shares = [(name, duration / (reached - first)) for name, duration in busy.most_common()]
+    return 1 - sum(share for _, share in shares), shares
+
+
+def _random_pool(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    """Zeros would draw less power, and so run faster, than real keys."""
+    pool = torch.empty(shape, dtype=dtype, device=device)
+    for part in pool.view(-1).split(1 << 26):
+        part.copy_(torch.randn(len(part), device=device))
+    return pool

@@ -1,0 +1,84 @@
+"""`baton bench steps` and `baton bench perplexity`, which load one engine in this process."""
+
+import re
+from dataclasses import replace
+from typing import IO, Any
+
+import click
+
+from baton.cli.hub import resolve_model
+from baton.cli.options import options_of
+from baton.cluster.errors import StartError
+from baton.cluster.settings import Settings
+
+MODEL_FLAGS = {
+    *(
+        "revision",
+        "device",
+        "dtype",
+        "load_format",
+        "json_model_override_args",
+        "threads",
+        "deterministic",
+        "page_size",
+    ),
+    *("quantization", "kv_cache_dtype", "attention_backend", "prefill_attention_backend"),
+}
+STEP_FLAGS = MODEL_FLAGS | {
+    *("decode_attention_backend", "context_length", "kv_tokens", "mem_fraction_static", "chunked_prefill_size"),
+    "max_running_requests",
+}
+CASE = re.compile(r"(?:([1-9][0-9]{0,5})x)?([1-9][0-9]{0,6})(s?)")
+
+
+def _params(names: set[str]) -> list[click.Parameter]:
+    return [click.Argument(["model"]), *(option for option in options_of("up") if option.name in names)]
+
+
+def _settings(model: str, flags: dict[str, Any]) -> Settings:
+    settings = Settings(**flags)
+    folder = resolve_model(model, settings.revision, with_weights=settings.load_format != "dummy")
+    return replace(settings, model=str(folder), revision=None)
+
+
+@click.command(params=_params(STEP_FLAGS))
+@click.option(
+    "--cases",
+    default="1x1024,32x1024,128x1024,128x1024s,32x4096,2048,8192",
+    show_default=True,
+    help="32x1024 decodes 32 streams at that context; 2048 computes such a prompt. An s adds sampling and logprobs.",
+)
+@click.option("--kernels", is_flag=True, help="On a GPU, also list the kernels that take the most time.")
+def steps(model: str, cases: str, kernels: bool, **flags: Any) -> None:
+    """Time one engine's steps, with no front end, beside the device's limits."""
+    matches = [CASE.fullmatch(case.strip().lower()) for case in cases.split(",")]
+    if not all(matches):
+        raise click.BadParameter("each case must look like 32x1024, 32x1024s or 2048", param_hint="--cases")
+    from baton.bench.steps import Case, report_steps
+
+    parsed = [Case(int(match[1] or 0), int(match[2]), bool(match[3])) for match in matches if match]
+    report_steps(_settings(model, flags), parsed, kernels, click.echo)
+
+
+@click.command(params=_params(MODEL_FLAGS))
+@click.argument("text", type=click.File("rb"))
+@click.option("--window", type=click.IntRange(2, 32768), default=1024, show_default=True, help="Tokens of context.")
+def perplexity(model: str, text: IO[bytes], window: int, **flags: Any) -> None:
+    """The model's perplexity on a UTF-8 TEXT file, to compare number formats."""
+    from tokenizers import Tokenizer
+
+    from baton.bench.perplexity import perplexity as measure
+
+    settings = _settings(model, flags)
+    try:
+        tokenizer = Tokenizer.from_file(f"{settings.model}/tokenizer.json")
+    except Exception as error:  # the library raises nothing narrower
+        raise StartError(f"cannot read the tokenizer.json of {model}: {error}") from error
+    try:
+        tokens = tokenizer.encode(text.read().decode("utf-8-sig"), add_special_tokens=False).ids
+    except UnicodeDecodeError as error:
+        raise click.BadParameter(f"it is not UTF-8: {error}", param_hint="TEXT") from error
+    if len(tokens) < 2:
+        raise click.BadParameter("it must hold at least two tokens", param_hint="TEXT")
+    room = {"context_length": window, "kv_tokens": window + settings.page_size, "max_running_requests": 1}
+    click.echo(f"{measure(replace(settings, **room), tokens, window):.4f} over {len(tokens):,} tokens")  # type: ignore[arg-type]
