@@ -1,5 +1,7 @@
 """The gated activation of a Llama-style MLP."""
 
+import numpy as np
+import torch
 from torch import Tensor
 
 
@@ -11,6 +13,13 @@ def silu_and_mul(gate_up: Tensor) -> Tensor:
         from baton.kernels import activation_triton
 
         return activation_triton.silu_and_mul(gate_up)
+    if gate_up.dtype == torch.float32:
+        from baton.kernels import rows_cpu
+
+        rows = gate_up.contiguous().numpy()
+        out = np.empty((len(rows), rows.shape[1] // 2), np.float32)
+        rows_cpu.silu_and_mul(rows, out)
+        return torch.from_numpy(out)
     gate, up = gate_up.chunk(2, dim=1)
     wide = gate.float()
     # torch's silu rounds differently in its vector body and its scalar tail, so a row would depend on its batch.

@@ -3,13 +3,16 @@
 With `exact`, a row's result depends on that row alone, bit for bit. Call `prepare_exact` before making such layers.
 """
 
+from typing import TYPE_CHECKING
+
 import torch
 from torch.nn.functional import linear
 
+if TYPE_CHECKING:
+    from baton.kernels.linear_cpu import PackedWeight
+
 # Up to here the product only streams the weights, and our kernel does that faster than cuBLAS.
 TRITON_ROWS = 16
-# oneDNN lays the weights out for this many rows, and takes any number.
-PACKED_FOR_ROWS = 16
 
 
 def prepare_exact(device: torch.device, dtype: torch.dtype) -> None:
@@ -24,14 +27,10 @@ def prepare_exact(device: torch.device, dtype: torch.dtype) -> None:
 
 
 def _require_exact_dtype(device: torch.device, dtype: torch.dtype) -> None:
-    if device.type == "cpu" and not _can_pack(dtype):
-        raise ValueError(f"exact results on a CPU need float32 and a torch built with oneDNN; the dtype is {dtype}")
+    if device.type == "cpu" and dtype != torch.float32:
+        raise ValueError(f"exact results on a CPU need float32; the dtype is {dtype}")
     if device.type == "cuda" and dtype not in (torch.bfloat16, torch.float16):
         raise ValueError(f"exact results on a GPU need bfloat16 or float16; the dtype is {dtype}")
-
-
-def _can_pack(dtype: torch.dtype) -> bool:
-    return dtype == torch.float32 and torch.backends.mkldnn.is_available()
 
 
 class Linear:
@@ -42,19 +41,22 @@ class Linear:
             raise ValueError(f"weight must be [out, in] and bias [out]; weight is {tuple(weight.shape)}")
         self.out_features, self.in_features = weight.shape
         self._bias = bias
-        self._packed = weight.is_cpu and _can_pack(weight.dtype)
+        self._dtype = weight.dtype
         self._triton_rows = TRITON_ROWS if weight.is_cuda and weight.itemsize == 2 else 0
-        weight = weight.contiguous()
-        self._weight = torch.ops.mkldnn._reorder_linear_weight(weight, PACKED_FOR_ROWS) if self._packed else weight
+        self._weight: torch.Tensor | PackedWeight = weight.contiguous()
+        if weight.is_cpu and weight.dtype == torch.float32:
+            from baton.kernels import linear_cpu
+
+            self._weight = linear_cpu.PackedWeight(self._weight, bias)
         if exact:
             _require_exact_dtype(weight.device, weight.dtype)
             self._check_rows_are_independent(weight.device, weight.dtype)
 
     def __call__(self, x: torch.Tensor) -> torch.Tensor:
-        if x.ndim != 2 or x.shape[1] != self.in_features or x.dtype != self._weight.dtype:
-            raise ValueError(f"x must be {self._weight.dtype} [rows, {self.in_features}], not {x.dtype} {[*x.shape]}")
-        if self._packed:
-            return torch.ops.mkldnn._linear_pointwise(x, self._weight, self._bias, "none", [], "")
+        if x.ndim != 2 or x.shape[1] != self.in_features or x.dtype != self._dtype:
+            raise ValueError(f"x must be {self._dtype} [rows, {self.in_features}], not {x.dtype} {[*x.shape]}")
+        if not isinstance(self._weight, torch.Tensor):
+            return self._weight.multiply(x)
         if 0 < len(x) <= self._triton_rows:
             from baton.kernels import linear_triton
 

@@ -1,5 +1,7 @@
 """RMSNorm, fused with the residual sum that comes before it."""
 
+import numpy as np
+import torch
 from torch import Tensor
 
 
@@ -14,6 +16,13 @@ def rms_norm(x: Tensor, residual: Tensor | None, weight: Tensor, eps: float) -> 
 
         return norm_triton.rms_norm(x, residual, weight, eps)
     total = x if residual is None else x + residual
+    if x.dtype == weight.dtype == torch.float32:
+        from baton.kernels import rows_cpu
+
+        rows = total.contiguous().numpy()
+        out = np.empty_like(rows)
+        rows_cpu.rms_norm(rows, weight.contiguous().numpy(), eps, out)
+        return torch.from_numpy(out), total
     return normalise(total, weight, eps), total
 
 

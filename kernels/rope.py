@@ -123,6 +123,15 @@ def rope_and_store(
             q, k, v, positions, slots, table, cache, interleaved=interleaved, q_norm=q_norm, k_norm=k_norm, eps=eps
         )
         return
+    if cache.dtype == table.dtype == torch.float32 and positions.dtype == slots.dtype == torch.int32:
+        from baton.kernels import rows_cpu
+
+        if q_norm is not None:
+            q.copy_(normalise(q, q_norm, eps))
+        if k_norm is not None:
+            k = normalise(k, k_norm, eps)
+        rows_cpu.rope_and_store(*[x.numpy() for x in (q, k, v, positions, slots, table, cache)], interleaved)
+        return
     # Queries and keys turn as one tensor, since a decode step's time here goes on the number of calls.
     heads = torch.cat([x if w is None else normalise(x, w, eps) for x, w in ((q, q_norm), (k, k_norm))], dim=1)
     _rotate(heads, table.index_select(0, positions).to(q.dtype), interleaved)

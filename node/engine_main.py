@@ -39,7 +39,7 @@ def main() -> None:
     # The greeting proves both sockets, so the server can remove their files before the slow part begins.
     commands.recv()
     report(EngineReport(progress="importing torch"))
-    # On a CPU, oneDNN and torch each keep a kernel for every row count, which by default grows to 1,024 of them.
+    # In 16 bits on a CPU, oneDNN and torch each keep a kernel for every row count, by default up to 1,024 of them.
     for cache in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
         os.environ.setdefault(cache, "64")
     from baton.node.engine_loop import run_engine

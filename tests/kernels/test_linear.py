@@ -86,7 +86,7 @@ def test_exact_rows_on_the_gpu_ignore_their_batch(exact_gpu, shape, dtype):
 
 
 def test_a_blas_whose_rows_depend_on_the_batch_is_refused(monkeypatch):
-    monkeypatch.setattr(torch.ops.mkldnn, "_linear_pointwise", lambda x, *rest: x + len(x))
+    monkeypatch.setattr("baton.kernels.linear_cpu.PackedWeight.multiply", lambda self, x: x + len(x))
     with pytest.raises(ValueError, match="8 x 8 layer rounds differently"):
         Linear(torch.eye(8), exact=True)
 

@@ -1,0 +1,110 @@
+"""A float32 matrix product on the CPU.
+
+Weights are packed into *panels* of 16 outputs, [panels, in, 16], so that a thread reads its share as one stream. Each
+result is one chain of multiply-adds along `in`, whatever the batch and the threads.
+
+Most checkpoints are bfloat16, which leaves the low half of every float32 zero. A matrix like that is packed without
+those halves, [panels, in, 8] words, and widened in registers: no bit of a result changes, and a step reads half.
+"""
+
+import numpy as np
+import torch
+from torch.nn.functional import pad
+
+from baton.kernels.threads_cpu import parallel
+from baton.kernels.vectors_cpu import LANES, Array, inlined, kernel, load, multiply_add, prefetch, repeat, store
+
+# A tile's sums take 12 of AVX2's 16 registers.
+TILE_ROWS = 6
+# These rows of x stay in the L2 cache while the panels pass.
+BLOCK_ROWS = 8 * TILE_ROWS
+
+
+class PackedWeight:
+    def __init__(self, weight: torch.Tensor, bias: torch.Tensor | None) -> None:
+        self._outputs, inputs = weight.shape
+        padding = -self._outputs % LANES
+        bits = (pad(weight, (0, 0, 0, padding)) if padding else weight).numpy().view(np.uint32)
+        narrow = not np.bitwise_or.reduce(bits, axis=None) & 0xFFFF
+        shape = (len(bits) // LANES, inputs, LANES // 2 if narrow else LANES)
+        panels = torch.empty(shape, dtype=torch.uint32).numpy()  # torch aligns to a cache line
+        _pack(bits, panels)
+        self._panels = panels if narrow else panels.view(np.float32)
+        self._bias = np.zeros(len(bits), np.float32) if bias is None else pad(bias, (0, padding)).numpy()
+
+    def multiply(self, x: torch.Tensor) -> torch.Tensor:
+        rows = x.contiguous().numpy()
+        out = np.empty((len(rows), len(self._bias)), np.float32)
+        _multiply(rows, self._panels, self._bias, out, torch.get_num_threads())
+        return torch.from_numpy(out if len(self._bias) == self._outputs else out[:, : self._outputs].copy())
+
+
+@kernel("void(u4[:, ::1], u4[:, :, ::1])")
+def _pack(bits: Array, panels: Array) -> None:
+    count, inputs, words = panels.shape
+    for panel in range(count):
+        for word in range(words):
+            low = bits[panel * LANES + word]
+            if words == LANES:
+                for i in range(inputs):
+                    panels[panel, i, word] = low[i]
+            else:
+                high = bits[panel * LANES + words + word]
+                for i in range(inputs):
+                    panels[panel, i, word] = high[i] | low[i] >> 16
+
+
+@inlined
+def _tile(
+    x: Array, panels: Array, bias: Array, out: Array, row: int, panel: int, part: int, parts: int, rows: int
+) -> None:
+    """`rows` is a constant at each call, so the branches compile away.
+
+    The tiles that share a panel each fetch one of the `parts` of the next, which keeps memory busy all the time.
+    """
+    inputs, outputs = x.shape[1], out.shape[1]
+    words = panels.shape[2]
+    at, ahead, stride = panel * inputs * words, (panel + 1) * inputs * words, (words + parts - 1) // parts
+    ahead += part * inputs * stride
+    a = b = c = d = e = f = load(bias, panel * LANES)
+    for i in range(row * inputs, (row + 1) * inputs):
+        weights = load(panels, at)
+        prefetch(panels, ahead)
+        at, ahead = at + words, ahead + stride
+        a = multiply_add(repeat(x, i), weights, a)
+        b = multiply_add(repeat(x, i + inputs), weights, b) if rows > 1 else b
+        c = multiply_add(repeat(x, i + 2 * inputs), weights, c) if rows > 2 else c
+        d = multiply_add(repeat(x, i + 3 * inputs), weights, d) if rows > 3 else d
+        e = multiply_add(repeat(x, i + 4 * inputs), weights, e) if rows > 4 else e
+        f = multiply_add(repeat(x, i + 5 * inputs), weights, f) if rows > 5 else f
+    sums = (a, b, c, d, e, f)
+    for index in range(rows):
+        store(out, (row + index) * outputs + panel * LANES, sums[index])
+
+
+@parallel
+def _block(task: int, x: Array, panels: Array, bias: Array, out: Array, shares: int) -> None:
+    """One block of rows by one share of the panels."""
+    start, share = task // shares * BLOCK_ROWS, task % shares
+    end = min(start + BLOCK_ROWS, len(x))
+    parts = (end - start + TILE_ROWS - 1) // TILE_ROWS
+    for panel in range(len(panels) * share // shares, len(panels) * (share + 1) // shares):
+        for part in range(parts):
+            row = start + part * TILE_ROWS
+            if end - row >= 6:
+                _tile(x, panels, bias, out, row, panel, part, parts, np.intp(6))
+            elif end - row == 5:
+                _tile(x, panels, bias, out, row, panel, part, parts, np.intp(5))
+            elif end - row == 4:
+                _tile(x, panels, bias, out, row, panel, part, parts, np.intp(4))
+            elif end - row == 3:
+                _tile(x, panels, bias, out, row, panel, part, parts, np.intp(3))
+            elif end - row == 2:
+                _tile(x, panels, bias, out, row, panel, part, parts, np.intp(2))
+            else:
+                _tile(x, panels, bias, out, row, panel, part, parts, np.intp(1))
+
+
+@kernel(*(f"void(f4[:, ::1], {word}[:, :, ::1], f4[::1], f4[:, ::1], intp)" for word in ("f4", "u4")))
+def _multiply(x: Array, panels: Array, bias: Array, out: Array, threads: int) -> None:
+    _block((len(x) + BLOCK_ROWS - 1) // BLOCK_ROWS * threads, threads, (x, panels, bias, out, threads))
