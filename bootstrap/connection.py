@@ -3,6 +3,8 @@
 import socket
 import ssl
 import struct
+from collections.abc import Callable
+from contextlib import suppress
 from typing import TypeVar
 
 from google.protobuf.message import DecodeError, Message
@@ -13,9 +15,17 @@ SILENCE_TIMEOUT_S = 3.5
 MAX_MESSAGE_BYTES = 64 << 20
 MAX_GREETING_BYTES = 64 << 10
 
+_KERNEL_TIMEOUT_S = 0.25
 _HEADER = struct.Struct("!IQ")
 
 M = TypeVar("M", bound=Message)
+
+
+def _unless_silent(move: Callable[..., int], *arguments: object) -> int:
+    for _ in range(round(SILENCE_TIMEOUT_S / _KERNEL_TIMEOUT_S)):
+        with suppress(BlockingIOError):  # how the kernel's timeout shows
+            return move(*arguments)
+    raise TimeoutError("timed out")
 
 
 class Connection:
@@ -26,10 +36,22 @@ class Connection:
         sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         sock.settimeout(SILENCE_TIMEOUT_S)
         self._socket = sock
+        self._read_flags = 0
 
     def secure(self, context: ssl.SSLContext, server_name: str | None = None) -> None:
         """Starts TLS: as the client if there is a name to check, else as the server."""
         self._socket = context.wrap_socket(self._socket, server_side=server_name is None, server_hostname=server_name)
+
+    def move_whole_blocks(self) -> None:
+        """From now on a payload takes one system call, and so gives up and regains the interpreter's lock only once.
+
+        Python's own timeout makes a socket return with each few kilobytes, so the kernel's takes its place.
+        """
+        if not isinstance(self._socket, ssl.SSLSocket):  # which returns with each record anyway
+            self._socket.settimeout(None)
+            self._read_flags = socket.MSG_WAITALL
+            for option in (socket.SO_RCVTIMEO, socket.SO_SNDTIMEO):
+                self._socket.setsockopt(socket.SOL_SOCKET, option, struct.pack("ll", 0, int(_KERNEL_TIMEOUT_S * 1e6)))
 
     def write(self, message: Message, payload: memoryview | None = None) -> None:
         body = message.SerializeToString()
@@ -51,7 +73,7 @@ class Connection:
 
     def read_into(self, buffer: memoryview) -> None:
         while buffer:
-            count = self._socket.recv_into(buffer)
+            count = _unless_silent(self._socket.recv_into, buffer, len(buffer), self._read_flags)
             if not count:
                 raise ConnectionError("the peer closed the connection")
             buffer = buffer[count:]
@@ -67,4 +89,4 @@ class Connection:
     def _write_all(self, data: memoryview) -> None:
         # Not sendall, whose timeout covers the whole payload and would take a slow link for a dead one.
         while data:
-            data = data[self._socket.send(data) :]
+            data = data[_unless_silent(self._socket.send, data) :]

@@ -10,7 +10,7 @@ import torch
 
 from baton.bootstrap.cuda_ipc import CudaMapping
 from baton.bootstrap.leases import LEASE_TABLE_BYTES, lease_holds
-from baton.bootstrap.room import PairingError, TransferError
+from baton.bootstrap.room import PairingError, TransferError, layers_of
 from baton.bootstrap.shared_memory import host_identity, map_peer_file
 from baton.bootstrap.transport import Copier
 from baton.kernels.pages import copy_pages
@@ -19,6 +19,8 @@ from baton.proto.bootstrap_pb2 import Pages, SharedPool, Welcome
 # An abort waits for the copy in progress, so one copy should take milliseconds.
 GPU_BLOCK_BYTES = 2 << 30
 CPU_BLOCK_BYTES = 32 << 20
+GPU_EARLY_BYTES = 2 << 30
+CPU_EARLY_BYTES = 2 << 20
 
 
 class IpcTransport:
@@ -28,6 +30,7 @@ class IpcTransport:
     def __init__(self, pool: torch.Tensor) -> None:
         self._pool = pool
         self.block_pages = max(1, (GPU_BLOCK_BYTES if pool.is_cuda else CPU_BLOCK_BYTES) // pool[:, 0].nbytes)
+        self.early_layer_pages = (GPU_EARLY_BYTES if pool.is_cuda else CPU_EARLY_BYTES) // pool[0, 0].nbytes
 
     def packer(self) -> "IpcTransport":
         return self
@@ -63,9 +66,10 @@ class _PeerPool:
     def land(self, pages: Pages, pool_pages: "array[int]") -> None:
         if max(pages.source_pages) >= self._source.shape[1]:
             raise TransferError("pages were offered from outside the peer's pool")
+        layers = layers_of(pages, len(self._pool))
         with self._copier.copying():
             source_ids, pool_ids = self._copier.indices(pages.source_pages), self._copier.indices(pool_pages)
-            copy_pages(self._source, source_ids, self._pool, pool_ids)
+            copy_pages(self._source[layers], source_ids, self._pool[layers], pool_ids)
         if not lease_holds(self._leases, pages.lease):
             raise TransferError("the lease on the pages ended while they were copied")
 

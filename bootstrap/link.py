@@ -20,6 +20,7 @@ class SocketLink:
     def __init__(self, peer_id: str, post: Callable[[Delivery | LinkDown], None]) -> None:
         self.peer_id = peer_id
         self.block_pages = 1
+        self.early_layer_pages = 1
         self.down = False
         self._post = post
         # Frames hold page numbers and never pages, so this is bounded by the open rooms.

@@ -3,20 +3,20 @@
     receiver (decode)                      sender (prefill)
     reserves pages
         Join(job, first missing page)  --> queues the job
-                                       <-- Pages, as each chunk is computed
+                                       <-- Pages, as each chunk's layers are computed
                                        <-- Commit(first token)
     verifies, adopts the pages
         Close                          --> ends its lease on the pages
 
 Either side may send Close at any time; a broken link or a missed deadline closes the room too. The sender's frames
-travel on several connections, so a Commit may overtake Pages.
+travel on several connections, so Pages come in any order, and a Commit may overtake them.
 """
 
 from array import array
 from hashlib import sha256
 from typing import NamedTuple, Protocol
 
-from baton.proto.bootstrap_pb2 import Close, Commit, RoomFrame
+from baton.proto.bootstrap_pb2 import Close, Commit, Pages, RoomFrame
 from baton.proto.node_pb2 import Failure, Job
 
 # A dead peer is noticed by its link within seconds. These only end a wait on a peer that lives but never answers.
@@ -29,11 +29,13 @@ class Link(Protocol):
     """The pooled connections between one receiver and one sender."""
 
     peer_id: str
-    # The most pages that one frame should carry.
+    # The most that one frame should carry, in pages of all layers.
     block_pages: int
+    # The least that is worth sending before a step's last layer, in pages of one layer.
+    early_layer_pages: int
 
     def send(self, frame: RoomFrame) -> None:
-        """Never blocks. On a broken link the frame is lost, and a `LinkDown` says so."""
+        """Never blocks. On a broken link the frame is lost, and a `LinkDown` says so. For any thread."""
 
 
 class Delivery(NamedTuple):
@@ -65,27 +67,49 @@ def close_frame(attempt: int, cause: Failure.Cause = Failure.CAUSE_UNSPECIFIED, 
     return RoomFrame(attempt=attempt, close=Close(cause=cause, message=message))
 
 
+def layers_of(pages: Pages, layers: int) -> slice:
+    """Which of a pool's `layers` the frame holds. Raises `TransferError` if it names others."""
+    stop = pages.first_layer + pages.layer_count
+    if stop > layers or (pages.first_layer and not pages.layer_count):
+        raise TransferError(f"{pages.layer_count} layers from {pages.first_layer} on are not among the {layers} here")
+    return slice(pages.first_layer, stop or layers)
+
+
+def _bits(first: int, count: int) -> int:
+    return ((1 << count) - 1) << first
+
+
 class Room:
-    def __init__(self, job: Job, link: Link, wanted_pages: range, now: float) -> None:
+    def __init__(self, job: Job, link: Link, wanted_pages: range, now: float, layers: int = 1) -> None:
         self.job = job
         self.link = link
         # Indices within the sequence.
         self.wanted_pages = wanted_pages
-        self.missing_pages = set(wanted_pages)
+        # For each layer, a bit for each page that has yet to come.
+        self._missing = [_bits(wanted_pages.start, len(wanted_pages))] * layers
         # References to this side's pool that the room must give back when it closes.
         self.held_pages = array("i")
         self.commit: Commit | None = None
         self.deadline = now + OPEN_TIMEOUT_S
 
     @property
+    def missing_pages(self) -> set[int]:
+        """Those that lack any layer."""
+        return {page for page in self.wanted_pages if any(bits >> page & 1 for bits in self._missing)}
+
+    @property
     def complete(self) -> bool:
-        return self.commit is not None and not self.missing_pages
+        return self.commit is not None and not any(self._missing)
 
     def advance(self, frame: RoomFrame, now: float) -> None:
         """Applies a frame from the sender, on either side. A repeated frame changes nothing."""
         if frame.HasField("pages"):
-            first_page = frame.pages.first_page
-            self.missing_pages.difference_update(range(first_page, first_page + len(frame.pages.source_pages)))
+            others = ~_bits(frame.pages.first_page, len(frame.pages.source_pages))
+            layers = layers_of(frame.pages, len(self._missing))
+            self._missing[layers] = [bits & others for bits in self._missing[layers]]
         elif frame.HasField("commit"):
             self.commit = frame.commit
+        self.renew(now)
+
+    def renew(self, now: float) -> None:
         self.deadline = now + (OPEN_TIMEOUT_S if self.commit is None else COMMITTED_TIMEOUT_S)

@@ -88,6 +88,7 @@ class Bootstrap:
 
     def _receive(self, link: SocketLink, peer: Peer, link_id: int, transport: str, unpacker: Unpacker) -> None:
         with link.guarding(), closing(unpacker), self._greeter.call(peer, link_id, transport) as (connection, _):
+            connection.move_whole_blocks()
             link.read_pages(connection, unpacker, self.landings)
 
     def _accept(self, listener: socket.socket) -> None:
@@ -110,6 +111,7 @@ class Bootstrap:
         link = self._accepted[hello.link_id] = SocketLink(hello.node_id, self._post)
         # Until a lane names its transport, cut blocks so that any could carry them.
         link.block_pages = min(transport.block_pages for transport in self._transports.values())
+        link.early_layer_pages = min(transport.early_layer_pages for transport in self._transports.values())
         with link.guarding():
             connection.write(Welcome(transports=list(self._transports), pool=self._shared_pool, proof=proof))
             link.read_requests(connection)
@@ -120,7 +122,8 @@ class Bootstrap:
         if link is None or transport is None:
             raise ConnectionError("its link or transport is unknown")
         with link.guarding():
-            link.block_pages = transport.block_pages
+            link.block_pages, link.early_layer_pages = transport.block_pages, transport.early_layer_pages
             packer = transport.packer()
             connection.write(Welcome(proof=proof))
+            connection.move_whole_blocks()
             link.write_frames(connection, packer)

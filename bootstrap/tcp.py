@@ -7,14 +7,18 @@ import torch
 from xxhash import xxh3_64_intdigest
 
 from baton.bootstrap.leases import Leases, lease_holds
-from baton.bootstrap.room import TransferError
+from baton.bootstrap.room import TransferError, layers_of
 from baton.bootstrap.transport import Copier
-from baton.kernels.pages import gather_pages, scatter_pages
 from baton.proto.bootstrap_pb2 import Pages, Welcome
 
+# The most that a receiver takes in one frame.
 BLOCK_BYTES = 16 << 20
+# Smaller blocks spread the last layer, which nothing hides, over all the lanes.
+SENT_BLOCK_BYTES = 4 << 20
+GPU_EARLY_BYTES = 4 << 20
+CPU_EARLY_BYTES = 128 << 10
 # One socket carries about 3 GB/s, which is far more than a CPU computes and far less than a GPU wants.
-GPU_LANES = 6
+GPU_LANES = 8
 
 
 class TcpTransport:
@@ -24,13 +28,14 @@ class TcpTransport:
         self._pool = pool
         self._leases = leases
         self.lanes = GPU_LANES if pool.is_cuda else 1
-        self.block_pages = max(1, BLOCK_BYTES // pool[:, 0].nbytes)
+        self.block_pages = max(1, SENT_BLOCK_BYTES // pool[:, 0].nbytes)
+        self.early_layer_pages = (GPU_EARLY_BYTES if pool.is_cuda else CPU_EARLY_BYTES) // pool[0, 0].nbytes
 
     def packer(self) -> "_Lane":
         return _Lane(self._pool, self._leases, self.block_pages)
 
     def unpacker(self, welcome: Welcome) -> "_Lane":
-        return self.packer()
+        return _Lane(self._pool, self._leases, max(1, BLOCK_BYTES // self._pool[:, 0].nbytes))
 
 
 class _Lane:
@@ -40,14 +45,13 @@ class _Lane:
         self._pool = pool
         self._leases = leases
         self._copier = Copier(pool.device)
-        self._page_bytes = pool[:, 0].nbytes
-        self._buffer = torch.empty(block_pages * self._page_bytes, dtype=torch.uint8, pin_memory=pool.is_cuda)
+        self._layer_page_bytes = pool[0, 0].nbytes
+        self._buffer = torch.empty(block_pages * pool[:, 0].nbytes, dtype=torch.uint8, pin_memory=pool.is_cuda)
         self._bytes = self._buffer.numpy().data
 
     def pack(self, pages: Pages) -> memoryview:
-        with self._copier.copying():
-            block = gather_pages(self._pool, self._copier.indices(pages.source_pages))
-            self._block(pages).copy_(block, non_blocking=True)
+        pool, block = self._layers_and_block(pages)
+        self._copier.gather(pool, list(pages.source_pages), block)
         if not lease_holds(self._leases.table, pages.lease):
             raise TransferError("the room closed before its pages were sent")
         payload = self._bytes[: block.nbytes]
@@ -56,21 +60,22 @@ class _Lane:
         return payload
 
     def read(self, pages: Pages, read_into: Callable[[memoryview], None]) -> None:
-        if not len(pages.source_pages) * self._page_bytes == pages.payload_bytes <= len(self._bytes):
+        if not self._size_bytes(pages) == pages.payload_bytes <= len(self._bytes):
             raise ConnectionError(f"{pages.payload_bytes} bytes do not fit {len(pages.source_pages)} pages")
         read_into(self._bytes[: pages.payload_bytes])
 
     def land(self, pages: Pages, pool_pages: "array[int]") -> None:
         if xxh3_64_intdigest(self._bytes[: pages.payload_bytes]) != pages.payload_checksum:
             raise TransferError("pages arrived with a wrong checksum")
-        with self._copier.copying():
-            block = self._block(pages).to(self._pool.device, non_blocking=True)
-            scatter_pages(self._pool, self._copier.indices(pool_pages), block)
+        pool, block = self._layers_and_block(pages)
+        self._copier.scatter(pool, pool_pages, block)
 
     def close(self) -> None:
         """The buffer goes with this object."""
 
-    def _block(self, pages: Pages) -> torch.Tensor:
-        count = len(pages.source_pages)
-        layers, _, *page_shape = self._pool.shape
-        return self._buffer[: count * self._page_bytes].view(self._pool.dtype).view(layers, count, *page_shape)
+    def _size_bytes(self, pages: Pages) -> int:
+        return (pages.layer_count or len(self._pool)) * len(pages.source_pages) * self._layer_page_bytes
+
+    def _layers_and_block(self, pages: Pages) -> tuple[torch.Tensor, torch.Tensor]:
+        pool = self._pool[layers_of(pages, len(self._pool))]
+        return pool, self._buffer[: self._size_bytes(pages)].view(pool.dtype).view(len(pool), -1, *pool.shape[2:])

@@ -12,23 +12,27 @@ from baton.proto.node_pb2 import Failure, Peer
 
 
 class Receiver:
-    def __init__(self, scheduler: Scheduler, outbox: Outbox, landings: Landings, dial: Callable[[Peer], Link]) -> None:
+    def __init__(
+        self, scheduler: Scheduler, outbox: Outbox, landings: Landings, dial: Callable[[Peer], Link], layers: int = 0
+    ) -> None:
         self.rooms: dict[int, Room] = {}
         self._scheduler = scheduler
         self._pool = scheduler.pool
         self._outbox = outbox
         self._landings = landings
         self._dial = dial
+        self._layers = layers
 
     def join(self, sequence: Sequence, now: float) -> None:
         """Opens the room of a sequence that has just been reserved, for the pages that the cache lacked."""
         job = sequence.job
         wanted = range(sequence.computed // self._pool.page_size, self._pool.pages_for(len(sequence.tokens)))
-        room = self.rooms[job.attempt] = Room(job, self._dial(job.prefill), wanted, now)
+        room = self.rooms[job.attempt] = Room(job, self._dial(job.prefill), wanted, now, self._layers or 1)
         room.held_pages = sequence.pages[wanted.start : wanted.stop]
         self._pool.retain(room.held_pages)
         self._landings.open(job.attempt, wanted, room.held_pages)
-        room.link.send(RoomFrame(attempt=job.attempt, join=Join(job=job, first_page=wanted.start)))
+        join = Join(job=job, first_page=wanted.start, by_layer=self._layers > 0)
+        room.link.send(RoomFrame(attempt=job.attempt, join=join))
 
     def receive(self, frame: RoomFrame, now: float) -> None:
         room = self.rooms[frame.attempt]

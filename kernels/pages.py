@@ -1,7 +1,7 @@
-"""Moves whole KV pages, for all layers at once.
+"""Moves whole KV pages, for all layers of a pool at once.
 
-A pool is [layers, pages, ...], and a block is a pool that holds just the pages being moved. Page ids are int32 tensors
-on the pool's device. The caller keeps them inside the pool, and names no target page twice.
+A pool is [layers, pages, ...] or a slice of its layers, and a block is a pool that holds just the pages being moved.
+Page ids are int32 tensors on the pool's device. The caller keeps them inside the pool, and names no target page twice.
 """
 
 import torch
@@ -32,6 +32,8 @@ def _move(source: Tensor, source_ids: Tensor | None, target: Tensor, target_ids:
     count, target_count = _count(source, source_ids), _count(target, target_ids)
     if count != target_count:
         raise ValueError(f"{count} source pages for {target_count} target pages")
+    if target.dtype.itemsize == 1:  # few operations take FP8
+        source, target = source.view(torch.uint8), target.view(torch.uint8)
     if target.is_cuda:
         from baton.kernels import pages_triton
 

@@ -52,7 +52,7 @@ def run_engine(launch: Launch, receive: Callable[[], bytes], report: Callable[[E
     pool = PagePool(model.pool.shape[1], settings.page_size)
     pacer = Pacer(settings.itl_target / 1000, model.row_multiple) if settings.itl_target else None
     engine = Engine(Scheduler(pool, model.chunk_tokens, settings.max_running_requests, pacer), model.runner)
-    worker = Worker(engine, model.context_length, memory.leases, bootstrap.landings, bootstrap.dial)
+    worker = Worker(engine, model.context_length, memory.leases, bootstrap.landings, bootstrap.dial, len(model.pool))
 
     def read_commands() -> None:
         while True:

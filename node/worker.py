@@ -7,6 +7,7 @@ from baton.bootstrap.leases import Leases
 from baton.bootstrap.room import Delivery, Link, LinkDown, Room
 from baton.decode.receiver import Receiver
 from baton.engine.core.outbox import Outbox
+from baton.engine.core.plan import Plan
 from baton.engine.core.sequence import Sequence
 from baton.engine.engine import Engine
 from baton.prefill.sender import Sender
@@ -20,14 +21,21 @@ EXPIRY_INTERVAL_S = 0.25
 
 class Worker:
     def __init__(
-        self, engine: Engine, context_length: int, leases: Leases, landings: Landings, dial: Callable[[Peer], Link]
+        self,
+        engine: Engine,
+        context_length: int,
+        leases: Leases,
+        landings: Landings,
+        dial: Callable[[Peer], Link],
+        layers: int = 0,
     ) -> None:
+        """With the pool's count of `layers`, pages travel layer by layer. Without, they wait for their step's end."""
         self.engine = engine
         self._scheduler = engine.scheduler
         self._context_length = context_length
         self._outbox = Outbox()
-        self.sender = Sender(self._scheduler, leases, self._refusal)
-        self.receiver = Receiver(self._scheduler, self._outbox, landings, dial)
+        self.sender = Sender(self._scheduler, leases, self._refusal, layers)
+        self.receiver = Receiver(self._scheduler, self._outbox, landings, dial, layers)
         self._draining = False
         self._next_expiry = 0.0
 
@@ -42,14 +50,7 @@ class Worker:
     def step(self, now: float) -> None:
         if now >= self._next_expiry:
             self._expire(now)
-        plan = self.engine.launch(now)
-        if plan.revoked:
-            for half in (self.sender, self.receiver):
-                half.close(plan.revoked.attempt, Failure.CAUSE_RETURNED, "its pages were needed")
-        for sequence in plan.reserved:
-            self.receiver.join(sequence, now)
-
-        finished = self.engine.collect(plan)
+        finished = self.engine.collect(self.engine.launch(now, self._prepare))
         for span in finished.spans if self.sender.rooms else ():
             if self.sender.serves(span.sequence):
                 self.sender.send_pages(span, now)
@@ -65,6 +66,15 @@ class Worker:
 
     def load(self) -> Load:
         return self._scheduler.load()
+
+    def _prepare(self, plan: Plan, now: float) -> None:
+        """Comes before the launch, which for a long step takes a while, and during which layers get done."""
+        if plan.revoked:
+            for half in (self.sender, self.receiver):
+                half.close(plan.revoked.attempt, Failure.CAUSE_RETURNED, "its pages were needed")
+        for sequence in plan.reserved:
+            self.receiver.join(sequence, now)
+        plan.stored = self.sender.offer_layers(plan.spans, now)
 
     def _obey(self, command: EngineCommand, now: float) -> None:
         for job in command.frame.jobs:

@@ -7,6 +7,7 @@ from baton.bootstrap.room import OPEN_TIMEOUT_S, Link, Room, close_frame, tokens
 from baton.engine.core.plan import Span
 from baton.engine.core.scheduler import Scheduler
 from baton.engine.core.sequence import Sequence
+from baton.prefill.shipment import Shipment, blocks
 from baton.proto.bootstrap_pb2 import Commit, Join, Pages, RoomFrame
 from baton.proto.node_pb2 import Failure, Output
 
@@ -14,13 +15,17 @@ RENEW_INTERVAL_S = 30.0
 
 
 class Sender:
-    def __init__(self, scheduler: Scheduler, leases: Leases, refusal: Callable[[Sequence], Failure | None]) -> None:
+    def __init__(
+        self, scheduler: Scheduler, leases: Leases, refusal: Callable[[Sequence], Failure | None], layers: int = 0
+    ) -> None:
         self.rooms: dict[int, Room] = {}
         self._scheduler = scheduler
         self._pool = scheduler.pool
         self._leases = leases
         self._lease_of: dict[int, int] = {}
         self._refusal = refusal
+        self._layers = layers
+        self._by_layer: set[int] = set()
 
     def admit(self, link: Link, join: Join, now: float) -> None:
         job = join.job
@@ -35,6 +40,8 @@ class Sender:
             return
         self.rooms[job.attempt] = Room(job, link, range(join.first_page, self._pool.pages_for(len(job.tokens))), now)
         self._lease_of[job.attempt] = self._leases.grant()
+        if join.by_layer and self._layers:
+            self._by_layer.add(job.attempt)
         self._scheduler.submit(sequence)
 
     def serves(self, sequence: Sequence) -> bool:
@@ -42,20 +49,30 @@ class Sender:
         room = self.rooms.get(sequence.attempt)
         return room is not None and room.job is sequence.job
 
+    def offer_layers(self, spans: list[Span], now: float) -> Callable[[int], None] | None:
+        """Before a step runs: lends the pages that it will complete. The result is the plan's `stored`."""
+        shipments = []
+        for span in spans if self._by_layer else ():
+            attempt = span.sequence.attempt
+            if attempt in self._by_layer and self.serves(span.sequence) and (pages := self._lend(span)).source_pages:
+                room = self.rooms[attempt]
+                room.renew(now)
+                shipments.append(Shipment(room.link, attempt, pages, self._layers, self._leases))
+
+        def stored(layers: int) -> None:
+            for shipment in shipments:
+                shipment.send_up_to(layers)
+
+        return stored if shipments else None
+
     def send_pages(self, span: Span, now: float) -> None:
-        """Sends the pages that a finished span completed, so that they travel while the next chunk is computed."""
+        """After a step has run: sends the pages that it completed, unless they have left by layer."""
         sequence = span.sequence
         room = self.rooms[sequence.attempt]
-        if span.samples and sequence.finish_reason():
+        if sequence.attempt in self._by_layer or (span.samples and sequence.finish_reason()):
             return
-        start = room.wanted_pages.start + len(room.held_pages)
-        end = room.wanted_pages.stop if span.samples else span.end // self._pool.page_size
-        for first_page in range(start, end, room.link.block_pages):
-            block = span.pages[first_page : min(end, first_page + room.link.block_pages)]
-            self._pool.retain(block)
-            room.held_pages += block
-            pages = Pages(first_page=first_page, source_pages=block, lease=self._lease_of[sequence.attempt])
-            self._send(room, RoomFrame(attempt=sequence.attempt, pages=pages), now)
+        for block in blocks(self._lend(span), room.link.block_pages):
+            self._send(room, RoomFrame(attempt=sequence.attempt, pages=block), now)
 
     def commit(self, sequence: Sequence, first: Output, now: float) -> None:
         commit = Commit(tokens_digest=tokens_digest(sequence.tokens[:-1]), first=first)
@@ -71,10 +88,21 @@ class Sender:
         """The one release, safe to call twice. With a cause, the receiver is told, and passes it on to the router."""
         if room := self.rooms.pop(attempt, None):
             self._leases.revoke(self._lease_of.pop(attempt))
+            self._by_layer.discard(attempt)
             self._pool.release(room.held_pages)
             self._scheduler.end(attempt)
             if cause:
                 room.link.send(close_frame(attempt, cause, message))
+
+    def _lend(self, span: Span) -> Pages:
+        """The pages that the span completes and the room does not hold yet. From now on it does."""
+        attempt = span.sequence.attempt
+        room = self.rooms[attempt]
+        start = room.wanted_pages.start + len(room.held_pages)
+        pages = span.pages[start : room.wanted_pages.stop if span.samples else span.end // self._pool.page_size]
+        self._pool.retain(pages)
+        room.held_pages += pages
+        return Pages(first_page=start, source_pages=pages, lease=self._lease_of[attempt])
 
     def _send(self, room: Room, frame: RoomFrame, now: float) -> None:
         room.advance(frame, now)

@@ -75,26 +75,32 @@ class RoomFrame(_message.Message):
     def __init__(self, attempt: _Optional[int] = ..., join: _Optional[_Union[Join, _Mapping]] = ..., pages: _Optional[_Union[Pages, _Mapping]] = ..., commit: _Optional[_Union[Commit, _Mapping]] = ..., close: _Optional[_Union[Close, _Mapping]] = ..., queued: _Optional[bool] = ...) -> None: ...
 
 class Join(_message.Message):
-    __slots__ = ("job", "first_page")
+    __slots__ = ("job", "first_page", "by_layer")
     JOB_FIELD_NUMBER: _ClassVar[int]
     FIRST_PAGE_FIELD_NUMBER: _ClassVar[int]
+    BY_LAYER_FIELD_NUMBER: _ClassVar[int]
     job: _node_pb2.Job
     first_page: int
-    def __init__(self, job: _Optional[_Union[_node_pb2.Job, _Mapping]] = ..., first_page: _Optional[int] = ...) -> None: ...
+    by_layer: bool
+    def __init__(self, job: _Optional[_Union[_node_pb2.Job, _Mapping]] = ..., first_page: _Optional[int] = ..., by_layer: _Optional[bool] = ...) -> None: ...
 
 class Pages(_message.Message):
-    __slots__ = ("first_page", "source_pages", "lease", "payload_bytes", "payload_checksum")
+    __slots__ = ("first_page", "source_pages", "lease", "payload_bytes", "payload_checksum", "first_layer", "layer_count")
     FIRST_PAGE_FIELD_NUMBER: _ClassVar[int]
     SOURCE_PAGES_FIELD_NUMBER: _ClassVar[int]
     LEASE_FIELD_NUMBER: _ClassVar[int]
     PAYLOAD_BYTES_FIELD_NUMBER: _ClassVar[int]
     PAYLOAD_CHECKSUM_FIELD_NUMBER: _ClassVar[int]
+    FIRST_LAYER_FIELD_NUMBER: _ClassVar[int]
+    LAYER_COUNT_FIELD_NUMBER: _ClassVar[int]
     first_page: int
     source_pages: _containers.RepeatedScalarFieldContainer[int]
     lease: int
     payload_bytes: int
     payload_checksum: int
-    def __init__(self, first_page: _Optional[int] = ..., source_pages: _Optional[_Iterable[int]] = ..., lease: _Optional[int] = ..., payload_bytes: _Optional[int] = ..., payload_checksum: _Optional[int] = ...) -> None: ...
+    first_layer: int
+    layer_count: int
+    def __init__(self, first_page: _Optional[int] = ..., source_pages: _Optional[_Iterable[int]] = ..., lease: _Optional[int] = ..., payload_bytes: _Optional[int] = ..., payload_checksum: _Optional[int] = ..., first_layer: _Optional[int] = ..., layer_count: _Optional[int] = ...) -> None: ...
 
 class Commit(_message.Message):
     __slots__ = ("tokens_digest", "first")

@@ -1,10 +1,13 @@
 import queue
 import socket
+import threading
 from array import array
+from contextlib import closing
 
 import pytest
 import torch
 
+from baton.bootstrap.connection import Connection
 from baton.bootstrap.greeter import Greeter
 from baton.bootstrap.ipc import IpcTransport
 from baton.bootstrap.room import LinkDown
@@ -21,10 +24,13 @@ both_transports = pytest.mark.parametrize("transport", ["tcp", "ipc"])
 
 
 class Side:
-    def __init__(self, name, allowed=("ipc", "tcp"), pages=8, dtype="bfloat16", secret="ours"):
+    def __init__(
+        self, name, allowed=("ipc", "tcp"), pages=8, dtype="bfloat16", secret="ours", pool_dtype=torch.bfloat16
+    ):
         memory = NodeMemory(shared="ipc" in allowed)
         self.leases = memory.leases
-        self.pool = memory.allocate_pool((3, pages, 2, 2, 16, 32), torch.bfloat16, torch.device("cpu")).normal_()
+        self.pool = memory.allocate_pool((3, pages, 2, 2, 16, 32), pool_dtype, torch.device("cpu"))
+        self.pool.copy_(torch.randn(self.pool.shape))
         self._events = queue.SimpleQueue()
         transports = [IpcTransport(self.pool), TcpTransport(self.pool, self.leases)]
         transports = [transport for transport in transports if transport.name in allowed]
@@ -46,14 +52,15 @@ class Side:
         self.bootstrap.dial(peer).send(RoomFrame(attempt=ATTEMPT, join=Join(first_page=1)))
 
 
-def joined(transport):
-    sender, receiver = Side("sender", pages=12), Side("receiver", [transport])
+def joined(transport, **pool):
+    sender, receiver = Side("sender", pages=12, **pool), Side("receiver", [transport], **pool)
     receiver.join(sender.peer)
     return sender, receiver, sender.next_event().link
 
 
-def pages_frame(lease, first_page=1, attempt=ATTEMPT):
-    return RoomFrame(attempt=attempt, pages=Pages(first_page=first_page, source_pages=[11, 3, 4], lease=lease))
+def pages_frame(lease, first_page=1, attempt=ATTEMPT, **layers):
+    pages = Pages(first_page=first_page, source_pages=[11, 3, 4], lease=lease, **layers)
+    return RoomFrame(attempt=attempt, pages=pages)
 
 
 @both_transports
@@ -64,6 +71,26 @@ def test_pages_land_where_the_receiver_reserved_and_nowhere_else(transport):
     link.send(pages_frame(sender.leases.grant()))
     assert bool(receiver.next_event().frame.pages.payload_bytes) == (transport == "tcp")
     assert torch.equal(receiver.pool, expected)
+
+
+@pytest.mark.parametrize("pool_dtype", [torch.bfloat16, torch.float8_e4m3fn])
+@pytest.mark.parametrize(("transport", "least_run_bytes"), [("ipc", 0), ("tcp", 0), ("tcp", 1 << 30)])
+def test_a_frame_of_some_layers_touches_no_other(transport, least_run_bytes, pool_dtype, monkeypatch):
+    monkeypatch.setattr("baton.bootstrap.transport.LEAST_RUN_BYTES", least_run_bytes)
+    sender, receiver, link = joined(transport, pool_dtype=pool_dtype)
+    expected = receiver.pool.view(torch.uint8).clone()
+    expected[1:, [5, 0, 2]] = sender.pool.view(torch.uint8)[1:, [11, 3, 4]]
+    link.send(pages_frame(sender.leases.grant(), first_layer=1, layer_count=2))
+    assert receiver.next_event().frame.pages.layer_count == 2
+    assert torch.equal(receiver.pool.view(torch.uint8), expected)
+
+
+@both_transports
+@pytest.mark.parametrize("layer_count", [0, 2])
+def test_layers_that_the_pool_lacks_fail_the_room(transport, layer_count):
+    sender, receiver, link = joined(transport)
+    link.send(pages_frame(sender.leases.grant(), first_layer=2, layer_count=layer_count))
+    assert "not among the 3" in receiver.next_event().frame.close.message
 
 
 @both_transports
@@ -140,6 +167,20 @@ def test_a_silent_peer_and_a_port_with_a_new_owner_take_the_link_down():
         receiver.bootstrap.dial(Peer(id="gone", bootstrap_address=Side("successor").peer.bootstrap_address))
         events = [receiver.next_event(), receiver.next_event()]
     assert all(isinstance(event, LinkDown) and event.cause == Failure.CAUSE_HANDOFF for event in events)
+
+
+def test_a_lane_outlasts_pauses_within_a_block_but_not_silence(monkeypatch):
+    monkeypatch.setattr("baton.bootstrap.connection.SILENCE_TIMEOUT_S", 1.0)
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        peer, lane = socket.create_connection(listener.getsockname()), Connection(listener.accept()[0])
+        with peer, closing(lane):
+            lane.move_whole_blocks()
+            peer.sendall(b"ab")
+            threading.Timer(0.4, peer.sendall, [b"cd"]).start()
+            lane.read_into(memoryview(block := bytearray(4)))
+            assert block == b"abcd"
+            with pytest.raises(TimeoutError):
+                lane.read_into(memoryview(block))
 
 
 def test_a_stray_caller_disturbs_nobody():

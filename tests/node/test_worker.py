@@ -17,13 +17,14 @@ from tests.simulation.model import FakeRunner
 
 
 class Harness:
-    peer_id, block_pages = "peer", 4
+    peer_id, block_pages, early_layer_pages = "peer", 4, 0
 
-    def __init__(self):
+    def __init__(self, layers=0):
         self.sent = []
         self.scheduler = Scheduler(PagePool(32, 4), 8, 4)
         leases = Leases(memoryview(bytearray(LEASE_TABLE_BYTES)).cast("Q"))
-        self.worker = Worker(Engine(self.scheduler, FakeRunner(32, 4)), 128, leases, Landings(), lambda peer: self)
+        self.runner = FakeRunner(32, 4, layers or 1)
+        self.worker = Worker(Engine(self.scheduler, self.runner), 128, leases, Landings(), lambda peer: self, layers)
 
     def send(self, frame):
         self.sent.append(frame)
@@ -40,6 +41,9 @@ class Harness:
 
     def told_router(self):
         return self.worker.take_report().frames["router"]
+
+    def layers_sent(self):
+        return [(frame.pages.first_layer, frame.pages.layer_count) for frame in self.sent if frame.HasField("pages")]
 
     def bodies(self, attempt):
         return [frame.WhichOneof("body") for frame in self.sent if frame.attempt == attempt]
@@ -68,6 +72,51 @@ def test_pages_leave_while_later_chunks_are_computed(node):
         (4, 1),
     ]
     assert node.sent[-1].commit.first == node.told_router().outputs[0]
+
+
+@pytest.mark.parametrize(
+    ("by_layer", "early_layer_pages", "after_each_layer"),
+    [
+        (True, 0, [[(0, 1)], [(1, 1)], [(2, 1)]]),
+        (True, 3, [[], [(0, 2)], [(2, 1)]]),
+        (False, 0, [[], [], []]),
+    ],
+)
+def test_layers_leave_as_they_are_computed_if_the_receiver_takes_them(by_layer, early_layer_pages, after_each_layer):
+    node = Harness(layers=3)
+    node.early_layer_pages = early_layer_pages
+    node.deliver(1, join={"job": job(1, 7), "by_layer": by_layer})
+    node.step(1)
+    for expected in after_each_layer:
+        assert not node.sent
+        node.runner.run_layer()
+        assert node.layers_sent() == expected
+        node.sent.clear()
+    node.step(1)
+    assert node.bodies(1) == (["commit"] if by_layer else ["pages", "commit"])
+
+
+def test_no_layer_leaves_once_its_room_has_closed():
+    node = Harness(layers=3)
+    node.deliver(1, join={"job": job(1, 7), "by_layer": True})
+    node.step(1)
+    node.runner.run_layer()
+    node.deliver(1, close={})
+    node.step(2)
+    assert node.layers_sent() == [(0, 1)] and node.worker.load().kv_pages.in_use == 0
+
+
+def test_a_commit_that_overtakes_a_layer_waits_for_it():
+    node = Harness(layers=3)
+    node.submit(job(1, 6, prefill={"id": "peer"}))
+    node.step(1)
+    assert node.sent[0].join.by_layer
+    node.deliver(1, commit={"tokens_digest": tokens_digest(array("i", [1] * 6)), "first": {"position": 6}})
+    for first_page, first_layer, layer_count in (0, 2, 1), (1, 0, 3), (0, 0, 1), (0, 0, 1), (0, 1, 1):
+        assert not node.told_router().outputs
+        layers = {"first_layer": first_layer, "layer_count": layer_count}
+        node.deliver(1, pages={"first_page": first_page, "source_pages": [9], **layers})
+    assert node.told_router().outputs
 
 
 def test_a_half_sent_job_gives_its_room_up_to_a_higher_priority(node):

@@ -24,31 +24,50 @@ def right_answer(job):
 
 
 class FakeRunner:
-    """Runs a step only when it is awaited, as late as a device could, so pages that were freed too early show."""
+    """Runs a step only when it is awaited, as late as a device could, so pages that were freed too early show.
 
-    def __init__(self, pages, page_size):
-        self.memory = [[None] * page_size for _ in range(pages)]
+    `run_layer` lets the oldest step get ahead. A position counts only if all its layers hold what they should.
+    """
+
+    def __init__(self, pages, page_size, layers=1):
+        self.memory = [[[None] * page_size for _ in range(pages)] for _ in range(layers)]
         self.page_size = page_size
         self.steps = []
+        self._layers_run = 0
         self._previous_tokens = []
 
     def forward(self, plan):
-        self.steps.append([(span, list(span.pages)) for span in plan.spans])
+        self.steps.append((plan, [(span, list(span.pages)) for span in plan.spans]))
 
     def sample(self, plan):
         assert all(len(span.sequence.tokens) >= span.end for span in plan.sampling), "sampled with half a history"
-        return lambda: self._run(self.steps.pop(0), plan.token_ids)
+        return self._finish
 
-    def _run(self, spans, token_ids):
-        size, tokens = self.page_size, iter(token_ids)
+    def run_layer(self):
+        """False if the oldest step has no layer left."""
+        if not self.steps or self._layers_run == len(self.memory):
+            return False
+        (plan, spans), layer = self.steps[0], self.memory[self._layers_run]
+        size, tokens = self.page_size, iter(plan.token_ids)
         for span, pages in spans:
             for position in range(span.start, span.end):
                 token = next(tokens)
                 token = token if token >= 0 else self._previous_tokens[~token]
-                self.memory[pages[position // size]][position % size] = kv(span.sequence.job, position, token)
+                layer[pages[position // size]][position % size] = kv(span.sequence.job, position, token)
+        self._layers_run += 1
+        if plan.stored:
+            plan.stored(self._layers_run)
+        return True
+
+    def _finish(self):
+        while self.run_layer():
+            pass
+        (_, spans), self._layers_run = self.steps.pop(0), 0
         self._previous_tokens = [
-            next_token(span.sequence.job, [value for page in pages for value in self.memory[page]][: span.end])
-            for span, pages in spans
-            if span.samples
+            next_token(span.sequence.job, self._read(pages, span.end)) for span, pages in spans if span.samples
         ]
         return [Sampled(token) for token in self._previous_tokens]
+
+    def _read(self, pages, length):
+        first, *others = ([value for page in pages for value in layer[page]][:length] for layer in self.memory)
+        return first if all(other == first for other in others) else [None]

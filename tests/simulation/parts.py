@@ -4,7 +4,7 @@ from functools import partial
 
 from baton.bootstrap.landings import Landings
 from baton.bootstrap.leases import LEASE_TABLE_BYTES, Leases, lease_holds
-from baton.bootstrap.room import Delivery, LinkDown, close_frame
+from baton.bootstrap.room import Delivery, LinkDown, close_frame, layers_of
 from baton.engine.core.pacing import Pacer
 from baton.engine.core.page_pool import PagePool
 from baton.engine.core.scheduler import Scheduler
@@ -32,13 +32,15 @@ class Node:
         self.world = world
         self.alive = True
         self.frozen_until = 0.0
-        self.runner = FakeRunner(pages, page_size)
+        self.runner = FakeRunner(pages, page_size, world.layers)
         # Steps take random times here, so a pacer's chunks are of every size.
         pacer = rng.choice([None, Pacer(rng.uniform(0.005, 0.05), row_multiple=rng.choice([1, 4]))])
         self.scheduler = Scheduler(PagePool(pages, page_size), rng.choice([1, 5, 16, 64]), max_running, pacer)
         self.leases = Leases(memoryview(bytearray(LEASE_TABLE_BYTES)).cast("Q"))
         self.landings = Landings()
-        self.worker = Worker(Engine(self.scheduler, self.runner), CONTEXT_LENGTH, self.leases, self.landings, self.dial)
+        # Some nodes know only whole pages, as in a rolling upgrade.
+        engine, layers = Engine(self.scheduler, self.runner), world.layers if rng.random() < 0.85 else 0
+        self.worker = Worker(engine, CONTEXT_LENGTH, self.leases, self.landings, self.dial, layers)
         capacity = Capacity(
             fingerprint=Fingerprint(model="model", page_size=page_size),
             context_length=CONTEXT_LENGTH,
@@ -99,6 +101,8 @@ class Node:
             self.worker.handle(event, self.world.now)
         self.worker.step(self.world.now)
         self.scheduler.pool.check(self.held_pages())
+        if any(plan.stored for plan, _ in self.runner.steps):
+            self._run_layers()
 
         report = self.worker.take_report()
         self.member.load.CopyFrom(self.worker.load())
@@ -111,6 +115,10 @@ class Node:
         elif (self.worker.sender.rooms or self.worker.receiver.rooms) and not self._tick_due:
             self._tick_due = True
             self.later(10.0, self._tick)
+
+    def _run_layers(self):
+        """The device goes on between the loop's steps, so layers leave, and faults strike, in the middle of one."""
+        self.later(self.world.rng.uniform(0, 0.01), lambda: self.runner.run_layer() and self._run_layers())
 
     def _tick(self):
         self._tick_due = False
@@ -181,6 +189,7 @@ class Stream:
 class LinkEnd:
     def __init__(self, node, peer, send, block_pages):
         self.node, self.peer_id, self.send, self.block_pages = node, peer.member.id, send, block_pages
+        self.early_layer_pages = node.world.rng.choice([0, 0, 4, 100])
         self.down = False
 
     def deliver(self, frame):
@@ -232,8 +241,13 @@ class Link:
             with self.receiver.landings.writing(frame.attempt, pages.first_page, len(pages.source_pages)) as targets:
                 if targets is None:
                     return
-                for source, target in zip(pages.source_pages, targets, strict=True):
-                    self.receiver.runner.memory[target] = list(self.sender.runner.memory[source])
+                layers = layers_of(pages, self.world.layers)
+                self.world.tally["layer_frames"] += 0 < pages.layer_count < self.world.layers
+                for ours, theirs in zip(
+                    self.receiver.runner.memory[layers], self.sender.runner.memory[layers], strict=True
+                ):
+                    for source, target in zip(pages.source_pages, targets, strict=True):
+                        ours[target] = list(theirs[source])
             if not lease_holds(self.sender.leases.table, pages.lease):
                 frame = close_frame(frame.attempt, Failure.CAUSE_HANDOFF, "the lease ended")
         self.receiver_end.deliver(frame)

@@ -7,6 +7,7 @@ from baton.bootstrap.room import Room
 from baton.engine.core.page_pool import PagePool
 from baton.engine.core.scheduler import Scheduler
 from baton.node.worker import Worker
+from baton.prefill.shipment import Shipment
 from baton.router.dispatcher import Dispatcher
 from baton.router.journal import Journal
 from tests.simulation.world import simulate
@@ -16,7 +17,7 @@ def test_no_fault_leaks_a_page_strands_a_request_or_changes_an_answer():
     tally = sum(map(simulate, range(1000)), Counter())
     for happening in ("mishaps", "kills", "freezes", "drains", "cuts", "router_kills"):
         assert tally[happening] > 100
-    for consequence in ("failovers", "moves", "retractions", "local_prefills", "received"):
+    for consequence in ("failovers", "moves", "retractions", "local_prefills", "received", "layer_frames"):
         assert tally[consequence] > 50
 
 
@@ -24,10 +25,9 @@ def never_release(self):
     self._retired.clear()
 
 
-def allocate_without_taking(self):
-    page = self._free[-1] if self._free else self.cache.evict()
-    self._references[page] = 1
-    return page
+def allocate_one_page_for_all(self, allocate=PagePool.allocate):
+    allocate(self)
+    return 0
 
 
 def accept_any_position(self, output):
@@ -35,12 +35,29 @@ def accept_any_position(self, output):
     return True
 
 
+def send_one_layer_ahead(self, layers, send_up_to=Shipment.send_up_to):
+    send_up_to(self, min(layers + 1, self._layers))
+
+
+def skip_the_first_layer(self, layers, send_up_to=Shipment.send_up_to):
+    self._sent_layers = max(self._sent_layers, min(1, self._layers - 1))
+    send_up_to(self, layers)
+
+
 PLANTED_BUGS = {
     "pages are not given back": (Scheduler, "_release_retired", never_release, "leaked"),
-    "a page is handed out twice": (PagePool, "allocate", allocate_without_taking, "owner"),
+    "a page is handed out twice": (PagePool, "allocate", allocate_one_page_for_all, "owner"),
     "a lost node goes unnoticed": (Dispatcher, "on_node_lost", lambda *_: None, "never ended"),
     "rooms have no deadline": (Worker, "_expire", lambda *_: None, "never ended"),
     "decode starts before all pages": (Room, "complete", property(lambda room: room.commit is not None), "changed"),
+    "decode starts with one layer of each page": (
+        Room,
+        "complete",
+        property(lambda room: room.commit is not None and not room._missing[-1]),
+        "changed",
+    ),
+    "a layer is read before it is written": (Shipment, "send_up_to", send_one_layer_ahead, "changed"),
+    "a layer never leaves": (Shipment, "send_up_to", skip_the_first_layer, "failed|never ended|timed out"),
     "a lease outlives its room": (Leases, "revoke", lambda *_: None, "changed"),
     "the first token counts twice": (Journal, "accept", accept_any_position, "changed"),
 }

@@ -22,6 +22,7 @@ class World:
         self.rng = rng = random.Random(seed)
         self.now = 0.0
         self.page_size = rng.choice([1, 4, 4, 8])
+        self.layers = rng.choice([1, 2, 3])
         self.fallback = rng.random() < 0.5
         self.tally = Counter()
         self.nodes, self.routers, self.connections = {}, [], []
