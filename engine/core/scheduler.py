@@ -7,6 +7,7 @@ its pages. When a running sequence cannot get a page, the lowest in rank gives i
 Step n+1 is planned before step n's tokens are known, so `computed` counts work that is only on its way.
 """
 
+import math
 from array import array
 from bisect import bisect_left, insort
 from collections.abc import Iterator
@@ -31,6 +32,8 @@ class Scheduler:
         self._pacer = pacer
         self._waiting: list[Sequence] = []
         self._admitted: list[Sequence] = []
+        # The deadline and attempt of each sequence that has one, soonest first.
+        self._deadlines: list[tuple[float, int]] = []
         # Pages that their sequence has let go, with the last step that touches them.
         self._retired: list[tuple[int, array[int]]] = []
         self._planned_step = 0
@@ -48,6 +51,8 @@ class Scheduler:
 
     def submit(self, sequence: Sequence) -> None:
         self.sequences[sequence.attempt] = sequence
+        if sequence.deadline < math.inf:
+            insort(self._deadlines, (sequence.deadline, sequence.attempt))
         self._enqueue(sequence)
 
     def end(self, attempt: int) -> None:
@@ -55,6 +60,12 @@ class Scheduler:
         if sequence := self.sequences.pop(attempt, None):
             self._withdraw(sequence)
             sequence.status = Status.ENDED
+            if sequence.deadline < math.inf:
+                del self._deadlines[bisect_left(self._deadlines, (sequence.deadline, attempt))]
+
+    def expired(self, now: float) -> list[Sequence]:
+        """Those whose deadline has passed. The caller ends them."""
+        return [self.sequences[attempt] for _, attempt in self._deadlines[: bisect_left(self._deadlines, (now,))]]
 
     def adopt(self, sequence: Sequence, first_token: int) -> None:
         """A peer has filled a reserved sequence's pages, and sampled its next token."""
@@ -169,7 +180,8 @@ class Scheduler:
             self._withdraw(sequence)
             insort(self._admitted, sequence, key=_rank)
             self.pool.retain(hits)
-            fresh = [self.pool.allocate() for _ in range(self._pages_to_start(sequence) - len(hits))]
+            # In order, so that a hand-off can copy neighbouring pages as one run.
+            fresh = sorted(self.pool.allocate() for _ in range(self._pages_to_start(sequence) - len(hits)))
             sequence.pages = array("i", hits + fresh)
             sequence.published_pages = len(hits)
             sequence.computed = len(hits) * self.pool.page_size

@@ -4,6 +4,8 @@ import math
 from array import array
 from enum import Enum, auto
 
+import numpy as np
+
 from baton.proto.inference_pb2 import FINISH_REASON_LENGTH, FINISH_REASON_STOP, FINISH_REASON_UNSPECIFIED, FinishReason
 from baton.proto.node_pb2 import Job
 
@@ -26,7 +28,7 @@ class Sequence:
         self.attempt = job.attempt
         self.sampling = job.sampling
         self.prompt_length = job.prompt_length
-        self.tokens = array("i", job.tokens)
+        self.tokens = array("i", np.asarray(job.tokens).astype(np.intc).tobytes())  # with no object for each token
         self.stop_token_ids = frozenset(job.stop_token_ids)
         self.max_length = job.max_length
         # Whether a peer takes the KV and continues, and so the length at which this engine lets go.

@@ -165,3 +165,10 @@ def test_the_pool_keeps_its_books_and_matches_only_what_was_stored(seed):
         pool.check(page for pages in holders for page in pages)
         counts = pool.counts()
         assert counts.free + counts.cached + counts.in_use == counts.total
+
+
+def test_only_sequences_that_are_open_and_past_their_deadline_have_expired():
+    bench = Bench()
+    late, ended, soon, _ = (bench.submit([1, 2], 5, timeout_s=timeout_s) for timeout_s in (3, 1, 1, 0))
+    bench.scheduler.end(ended.attempt)
+    assert [bench.scheduler.expired(now) for now in (1, 2, 1e9)] == [[], [soon], [soon, late]]
