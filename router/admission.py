@@ -21,6 +21,8 @@ from baton.router.reply import Reply
 
 # A request this small is prepared in less time than a hop to a thread takes.
 INLINE_BYTES = 2048
+# Token ids need no tokenising, and their copying holds the interpreter's lock in any thread.
+INLINE_TOKEN_IDS = 16384
 # Few, since tokenising takes a hundred times a text's size in memory.
 TOKENIZER_THREADS = 4
 LIMITS_POLL_S = 0.1
@@ -45,7 +47,7 @@ class Admission:
 
     def limits(self) -> Limits | None:
         """Those of the roomiest decode node, or the last known ones while there is none."""
-        if nodes := sorted(self._dispatcher.fleet.ready(ROLE_DECODE), key=lambda node: node.max_length):
+        if nodes := self._dispatcher.fleet.pool(ROLE_DECODE).by_length:
             most = nodes[-1].capacity
             self._limits = Limits(most.vocab_size, most.context_length, most.kv_tokens, nodes[0].max_length)
         return self._limits
@@ -75,7 +77,7 @@ class Admission:
 
     def abort(self, rid: str | None) -> int:
         """None aborts every request. Returns how many there were."""
-        chosen = [request for request in self.open.values() if rid in (None, request.rid)]
+        chosen = [self.open[each] for each in (self.open if rid is None else [rid]) if each in self.open]
         for request in chosen:
             request.abort()
         return len(chosen)
@@ -96,10 +98,10 @@ class Admission:
             raise RequestError(text, code=pb.ERROR_CODE_OVERLOADED)
 
     def _queued_with_one_more(self) -> int:
-        nodes = list(self._dispatcher.fleet.ready(ROLE_DECODE))
-        beyond_slots = len(self.open) + 1 - sum(node.capacity.max_running_requests for node in nodes)
+        decodes = self._dispatcher.fleet.pool(ROLE_DECODE)
+        beyond_slots = len(self.open) + 1 - decodes.slots
         # Reports also show other routers' requests, and those that wait for pages rather than for a slot.
-        reported = sum(node.member.load.waiting for node in nodes)
+        reported = decodes.waiting()
         return max(beyond_slots, reported + 1 if reported else 0)
 
     async def _prepare(self, request: OpenRequest, message: pb.GenerateRequest, timeout_s: float) -> None:
@@ -109,7 +111,7 @@ class Admission:
                 if time.monotonic() - arrived >= self._node_wait_s:
                     raise self._dispatcher.no_node_error()
                 await asyncio.sleep(LIMITS_POLL_S)
-            if message.ByteSize() <= INLINE_BYTES:
+            if _is_quick(message):
                 prepared, reply = self._read(message, limits)
             else:
                 prepared, reply = await asyncio.wrap_future(self._threads.submit(self._read, message, limits))
@@ -135,3 +137,9 @@ class Admission:
             self._dispatcher.cancel(request.journal)
             request.journal = None  # they refer to each other, and a prompt should not wait for the collector
         on_end(request.tag)
+
+
+def _is_quick(message: pb.GenerateRequest) -> bool:
+    if message.HasField("input_ids") and not message.HasField("resume"):
+        return len(message.input_ids.ids) <= INLINE_TOKEN_IDS
+    return message.ByteSize() <= INLINE_BYTES

@@ -71,6 +71,8 @@ class Detokenizer:
             return ""
         if self._strip_space:
             piece, self._strip_space = piece.removeprefix(b" "), False
+        if piece.isascii() and not self._partial:
+            return piece.decode()
         return self._decode(self._partial + piece, final=False)
 
     def flush(self) -> str:

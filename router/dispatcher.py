@@ -13,7 +13,8 @@ from baton.proto import inference_pb2 as pb
 from baton.proto.cluster_pb2 import ROLE_DECODE, ROLE_PREFILL, STATE_READY, Member
 from baton.proto.node_pb2 import Failure, NodeFrame, Output
 from baton.router.journal import Journal
-from baton.router.placement import Fleet, NodeLink, NodeView, Placement
+from baton.router.node_view import NodeLink, NodeView
+from baton.router.placement import Fleet, Placement
 
 # With no progress in between, a request may lose this many different nodes: it may be what kills them.
 MAX_NODES_LOST = 5
@@ -58,11 +59,8 @@ class Dispatcher:
                 self._on_failure(journal, failure, now)
 
     def on_node_lost(self, node_id: str, now: float) -> None:
-        if (node := self.fleet.nodes.pop(node_id, None)) is None:
+        if (node := self.fleet.remove(node_id)) is None:
             return
-        for other in self.fleet.nodes.values():
-            other.bans.pop(node_id, None)
-            other.refusals.pop(node_id, None)
         for journal in self._journals_on(node):
             self._fail_over(journal, node_id, f"{node_id} was lost", now)
 
@@ -81,22 +79,15 @@ class Dispatcher:
         return RequestError(message, code=pb.ERROR_CODE_UNAVAILABLE)
 
     def _check_prompt_fits(self, journal: Journal) -> None:
-        if any(node.capacity.computes_prompts for node in self.fleet.ready(ROLE_DECODE)):
+        if self.fleet.pool(ROLE_DECODE).computes_prompts:
             return
-        length = journal.job.prompt_length
-        limit = max((node.max_length for node in self.fleet.ready(ROLE_PREFILL)), default=length)
-        if length > limit:
+        length, prefills = journal.job.prompt_length, self.fleet.pool(ROLE_PREFILL).by_length
+        if prefills and length > (limit := prefills[-1].max_length):
             message = f"the prompt has {length} tokens, but the prefill nodes' context or KV pool holds only {limit}"
             raise RequestError(message, code=pb.ERROR_CODE_CONTEXT_LENGTH_EXCEEDED)
 
     def _on_member(self, member: Member, link: NodeLink, now: float) -> None:
-        node = self.fleet.nodes.get(member.id)
-        earlier_state = node.member.state if node else None
-        if node:
-            node.update(member)
-        else:
-            node = self.fleet.nodes[member.id] = NodeView(member, link)
-        if member.state != earlier_state:
+        if self.fleet.update(member, link):
             for mismatch in self.fleet.mismatches() if member.state == STATE_READY else ():
                 log.warning("%s", mismatch)
             self.tick(now)
@@ -104,17 +95,16 @@ class Dispatcher:
     def _on_output(self, journal: Journal, output: Output, node_id: str) -> None:
         attempt = journal.attempt
         assert attempt is not None
-        placement = attempt.placement
-        from_runner = node_id == placement.runner.id
         if output.position == attempt.start_length:
+            placement = attempt.placement
             placement.computer.has_computed(attempt.id)
-            if from_runner and placement.prefill:
+            if placement.prefill and node_id == placement.runner.id:
                 # The hand-off is over, and the prefill node's fate no longer matters.
-                placement.prefill.attempts.discard(attempt.id)
+                placement.prefill.drop_attempt(attempt.id)
                 placement.runner.bans.pop(placement.prefill.id, None)
         if journal.accept(output):
             if output.finish:
-                self._end_attempt(journal, ended_there=from_runner)
+                self._end_attempt(journal, ended_there=node_id == attempt.placement.runner.id)
             journal.listener.on_output(output)
 
     def _on_failure(self, journal: Journal, failure: Failure, now: float) -> None:
@@ -192,7 +182,7 @@ class Dispatcher:
         job = journal.begin(self._new_attempt_id(), placement, now)
         self._by_attempt[job.attempt] = journal
         for node in placement.nodes:
-            node.attempts.add(job.attempt)
+            node.add_attempt(job.attempt)
         placement.computer.expect_to_compute(job.attempt, len(job.tokens))
         self.counts["local_prefills"] += placement.computer.member.role == ROLE_DECODE
         placement.runner.link.submit(job)
@@ -210,7 +200,7 @@ class Dispatcher:
             # The runner would close the room too, but it may be the one that is frozen.
             if attempt.id in node.attempts and not ended_there:
                 node.link.cancel(attempt.id)
-            node.attempts.discard(attempt.id)
+            node.drop_attempt(attempt.id)
 
     def _fail(self, journal: Journal, error: RequestError) -> None:
         self.cancel(journal)

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from baton.cluster.errors import RequestError, StartError
 from baton.cluster.model_files import read_json_object
 from baton.proto import inference_pb2 as pb
@@ -95,7 +97,7 @@ class Intake:
         params, output_ids = request.sampling_params, request.resume.output_ids
         prompt = self._tokenize(request, limits)
         accepted = self._accept(request, len(prompt), limits)
-        _check_token_ids(_prompt_field(request), prompt, limits.vocab_size)
+        _check_token_ids(_prompt_field(request), request.input_ids.ids or prompt, limits.vocab_size)
         _check_token_ids("stop_token_ids", params.stop_token_ids, limits.vocab_size)
         _check_token_ids("output_ids", output_ids, limits.vocab_size)
 
@@ -106,7 +108,7 @@ class Intake:
             raise RequestError(f"the reply has ended: output_ids holds the stop token {min(ended_by)}", "output_ids")
 
         job = Job(
-            tokens=[*prompt, *output_ids],
+            tokens=prompt,
             prompt_length=len(prompt),
             max_length=len(prompt) + accepted.max_new_tokens,
             stop_token_ids=sorted(stop_token_ids),
@@ -114,11 +116,14 @@ class Intake:
             cache_namespace=request.cache_salt,
             priority=request.priority,
         )
+        job.tokens.extend(output_ids)
         return Prepared(accepted, job)
 
     def _tokenize(self, request: pb.GenerateRequest, limits: Limits) -> Sequence[int]:
         if request.HasField("input_ids"):
-            return request.input_ids.ids
+            ids = request.input_ids.ids
+            # A list is much quicker to copy from, but one that will be refused is not worth its memory.
+            return np.asarray(ids).tolist() if len(ids) < limits.max_length else ids
         assert self.tokenizer is not None
         is_chat = request.HasField("chat")
         text = self.tokenizer.render_chat(request.chat) if is_chat else request.text
@@ -220,7 +225,10 @@ def _check_size(field: str, size: int, limit: int, unit: str) -> None:
 
 
 def _check_token_ids(field: str, tokens: Sequence[int], vocab_size: int) -> None:
-    for token in (min(tokens, default=0), max(tokens, default=0)):
+    if not tokens:
+        return
+    ids = np.asarray(tokens)  # protobuf fills it in one copy, with no object for each id
+    for token in (int(ids.min()), int(ids.max())):
         if not 0 <= token < vocab_size:
             message = f"token id {token} from {field} is outside the model's vocabulary, 0 to {vocab_size - 1}"
             raise RequestError(message, field)

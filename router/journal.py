@@ -31,6 +31,7 @@ class Journal:
     def __init__(self, job: Job, listener: Listener, arrived: float, deadline: float = math.inf) -> None:
         # The template of every attempt. Its tokens grow as they are delivered, and never change.
         self.job = job
+        self._tokens = job.tokens
         self.listener = listener
         self.arrived = arrived
         self.deadline = deadline
@@ -55,11 +56,11 @@ class Journal:
 
     def accept(self, output: Output) -> bool:
         """Takes only the next position, from the current attempt. Both of its nodes send the first token."""
-        attempt, tokens = self.attempt, self.job.tokens
-        if attempt is None or output.attempt != attempt.id or output.position != len(tokens):
+        attempt, position = self.attempt, output.position
+        if attempt is None or output.attempt != attempt.id or position != len(self._tokens):
             return False
-        tokens.append(output.token)
+        self._tokens.append(output.token)
         # The first token is no progress: a request that kills each decode node would still get one every time.
-        if output.position > attempt.start_length:
+        if self.culprits and position > attempt.start_length:
             self.culprits.clear()
         return True

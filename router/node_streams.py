@@ -26,7 +26,7 @@ class _Link:
         self.frames = Outgoing(RouterFrame)
 
     def submit(self, job: Job) -> None:
-        self.frames.message(len(job.tokens)).jobs.append(job)
+        self.frames.message(len(job.tokens)).jobs.add().CopyFrom(job)
 
     def cancel(self, attempt: int) -> None:
         self.frames.message().cancels.append(attempt)

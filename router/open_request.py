@@ -73,5 +73,8 @@ class OpenRequest:
         message = self.stream.message(self._token_weight)
         if message is not self._message:
             self._message = message
-            self._event = message.events.add(tag=self.tag, cached_tokens=self._cached_tokens)
+            event = self._event = message.events.add()  # keywords would take twice as long
+            event.tag = self.tag
+            if self._cached_tokens:
+                event.cached_tokens = self._cached_tokens
         return self._event

@@ -1,96 +1,37 @@
-"""Which nodes serve an attempt, by their load reports and by what this router has sent them since."""
+"""Which nodes serve an attempt, by their load reports and by what this router has sent them since.
+
+A request gets a shortlist from each role's pool, and then the cheapest pair on those lists. A node's cost may depend on
+the request, while a pool's orders may not. So a new reason to prefer a node, such as a prefix that it holds, is one
+more source for the shortlist and one more term in the cost.
+"""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
 
 from baton.cluster.fingerprint import describe_mismatch
-from baton.proto.cluster_pb2 import (
-    ROLE_DECODE,
-    ROLE_PREFILL,
-    STATE_DRAINING,
-    STATE_READY,
-    Capacity,
-    Fingerprint,
-    Member,
-    Role,
-)
-from baton.proto.node_pb2 import Job
+from baton.proto.cluster_pb2 import ROLE_DECODE, ROLE_PREFILL, STATE_READY, Fingerprint, Member, Role
+from baton.router.node_view import NodeLink, NodeView
+from baton.router.pool import Cost, Pool
 
-FIRST_BAN_S = 1.0
-LONGEST_BAN_S = 30.0
+# How many nodes each of a pool's orders puts on a shortlist.
+LEADERS = 3
 
 
-class NodeLink(Protocol):
-    def submit(self, job: Job) -> None: ...
-
-    def cancel(self, attempt: int) -> None: ...
-
-    def release(self) -> None:
-        """Lets a draining node go."""
+def _prefill_load(node: NodeView) -> Cost:
+    return node.queued_tokens, node.requests, -node.free_pages
 
 
-class Ban(NamedTuple):
-    until: float
-    length_s: float
+def _decode_load(node: NodeView) -> Cost:
+    requests = node.requests
+    return requests >= node.slots, requests, node.queued_tokens, -node.free_pages
 
 
-class NodeView:
-    """A node that this router has a live stream to."""
+def _lack_of_room(node: NodeView) -> Cost:
+    """If any node has room for a prompt, the first in this order has."""
+    return node.requests >= node.slots, -node.spare_tokens
 
-    def __init__(self, member: Member, link: NodeLink) -> None:
-        self.id = member.id
-        self.link = link
-        # This router's open attempts here, and the tokens that they still need computed here.
-        self.attempts: set[int] = set()
-        self.uncomputed: dict[int, int] = {}
-        self.own_tokens = 0
-        # Prefill nodes that this node failed to get pages from, by id.
-        self.bans: dict[str, Ban] = {}
-        # And those that it can never get pages from, with the reason.
-        self.refusals: dict[str, str] = {}
-        self.released = False
-        self.update(member)
 
-    def update(self, member: Member) -> None:
-        self.member = member
-        self.capacity: Capacity = member.capacity
-        self.draining = member.state == STATE_DRAINING
-        self.max_length = min(member.capacity.context_length, member.capacity.kv_tokens)
-        # A report lags. So count our own work exactly, and take from the report only what other routers sent.
-        load = member.load
-        self._foreign_requests = max(0, load.running + load.waiting - len(self.attempts))
-        self._foreign_tokens = max(0, load.queued_tokens - self.own_tokens)
-
-    @property
-    def requests(self) -> int:
-        return self._foreign_requests + len(self.attempts)
-
-    @property
-    def queued_tokens(self) -> int:
-        return self._foreign_tokens + self.own_tokens
-
-    def has_room(self, token_count: int) -> bool:
-        pages = self.member.load.kv_pages
-        fits = (pages.free + pages.cached) * self.capacity.fingerprint.page_size >= token_count
-        return fits and self.requests < self.capacity.max_running_requests
-
-    def expect_to_compute(self, attempt: int, token_count: int) -> None:
-        self.uncomputed[attempt] = token_count
-        self.own_tokens += token_count
-
-    def has_computed(self, attempt: int) -> None:
-        self.own_tokens -= self.uncomputed.pop(attempt, 0)
-
-    def ban(self, prefill_id: str, now: float) -> None:
-        """Each ban is twice as long as the one before, but the many rooms of one broken link count once."""
-        until, length_s = self.bans.get(prefill_id, Ban(now, FIRST_BAN_S / 2))
-        if now >= until:
-            length_s = min(2 * length_s, LONGEST_BAN_S)
-            self.bans[prefill_id] = Ban(now + length_s, length_s)
-
-    def shuns(self, prefill_id: str, now: float) -> bool:
-        return prefill_id in self.refusals or (prefill_id in self.bans and now < self.bans[prefill_id].until)
+ORDERS = {ROLE_PREFILL: (_prefill_load,), ROLE_DECODE: (_decode_load, _lack_of_room)}
 
 
 @dataclass(frozen=True)
@@ -115,6 +56,35 @@ class Fleet:
     def __init__(self, model_digest: str) -> None:
         self.nodes: dict[str, NodeView] = {}
         self._model_digest = model_digest
+        # By role and fingerprint. Made when first needed, and dropped when a node comes, goes or changes state.
+        self._pools: dict[tuple[Role, bytes | None], Pool] = {}
+
+    def update(self, member: Member, link: NodeLink) -> bool:
+        """Takes a node's record. True if the node is new, or has changed state."""
+        node = self.nodes.get(member.id)
+        changed = node is None or node.member.state != member.state
+        if node is None:
+            self.nodes[member.id] = NodeView(member, link, self._on_load)
+        else:
+            node.update(member)
+        if changed:
+            self._pools.clear()
+        return changed
+
+    def remove(self, node_id: str) -> NodeView | None:
+        if node := self.nodes.pop(node_id, None):
+            self._pools.clear()
+            for other in self.nodes.values():
+                other.bans.pop(node_id, None)
+                other.refusals.pop(node_id, None)
+        return node
+
+    def pool(self, role: Role, like: Fingerprint | None = None) -> Pool:
+        """The nodes of `ready`. It is good until the next `update` or `remove`."""
+        key = role, None if like is None else like.SerializeToString()
+        if key not in self._pools:
+            self._pools[key] = Pool(self.ready(role, like), ORDERS[role])
+        return self._pools[key]
 
     def served(self) -> NodeView | None:
         """The oldest ready decode node. Its fingerprint is the cluster's, so that one name means one model."""
@@ -141,26 +111,30 @@ class Fleet:
         Those in `avoid` are the last choice.
         """
 
-        def candidates(role: Role, needed: int) -> list[NodeView]:
-            nodes = (*self.ready(role, like), *(node for node in also if node.member.role == role))
-            return [node for node in nodes if node.max_length >= needed]
+        def shortlist(role: Role, needed: int, count: int) -> list[NodeView]:
+            others = (node for node in also if node.member.role == role and node.max_length >= needed)
+            return list(dict.fromkeys((*self.pool(role, like).leaders(count, needed), *others)))
 
-        def prefill_cost(node: NodeView) -> tuple[int, ...]:
-            return node in avoid, node.queued_tokens, node.requests, -node.member.load.kv_pages.free
+        def prefill_cost(node: NodeView) -> Cost:
+            return node in avoid, *_prefill_load(node)
 
-        def decode_cost(node: NodeView) -> tuple[int, ...]:
-            free_pages = node.member.load.kv_pages.free
-            return node in avoid, not node.has_room(length), node.requests, node.queued_tokens, -free_pages
+        def decode_cost(node: NodeView) -> Cost:
+            return node in avoid, not node.has_room(length), node.requests, node.queued_tokens, -node.free_pages
 
-        prefills = sorted(candidates(ROLE_PREFILL, length), key=prefill_cost)
-        decodes = sorted(candidates(ROLE_DECODE, max_length), key=decode_cost)
-        for decode in decodes:
-            for prefill in prefills:
-                if not decode.shuns(prefill.id, now):
-                    # One token needs no transfer.
-                    return Placement(prefill) if max_length == length + 1 else Placement(decode, prefill)
-        # A transport that was asked for and cannot work is an error to show, not one to compute around.
-        return next((Placement(node) for node in decodes if node.capacity.computes_prompts and not node.refusals), None)
+        # Every node is looked at only where failed hand-offs rule the leaders out.
+        for count in (LEADERS + len(avoid), len(self.nodes)):
+            prefills = sorted(shortlist(ROLE_PREFILL, length, count), key=prefill_cost)
+            decodes = sorted(shortlist(ROLE_DECODE, max_length, count), key=decode_cost)
+            for decode in decodes:
+                for prefill in prefills:
+                    if not decode.shuns(prefill.id, now):
+                        # One token needs no transfer.
+                        return Placement(prefill) if max_length == length + 1 else Placement(decode, prefill)
+            if not prefills and (
+                any(map(_computes_alone, decodes)) or not self.pool(ROLE_DECODE, like).computes_prompts
+            ):
+                break
+        return next((Placement(node) for node in decodes if _computes_alone(node)), None)
 
     def mismatches(self) -> Iterator[str]:
         """Why some ready nodes get no work."""
@@ -185,6 +159,10 @@ class Fleet:
         mismatch = next(self.mismatches(), "")
         return f"{reason} ({mismatch})" if mismatch else reason
 
+    def _on_load(self, node: NodeView) -> None:
+        for pool in self._pools.values():
+            pool.on_load(node)
+
     def _ready(self, role: Role) -> Iterator[NodeView]:
         for node in self.nodes.values():
             member = node.member
@@ -194,3 +172,8 @@ class Fleet:
                 and node.capacity.fingerprint.model == self._model_digest
             ):
                 yield node
+
+
+def _computes_alone(node: NodeView) -> bool:
+    # A transport that was asked for and cannot work is an error to show, not one to compute around.
+    return node.capacity.computes_prompts and not node.refusals

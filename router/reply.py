@@ -22,9 +22,11 @@ class Reply:
         if self._vocabulary:
             skip_special_tokens = params.skip_special_tokens or not params.HasField("skip_special_tokens")
             # A completion continues its prompt's text, while a chat reply stands alone.
-            context = [] if request.HasField("chat") else job.tokens[: job.prompt_length]
+            prompt = job.tokens[: job.prompt_length] if request.resume.output_ids else job.tokens
+            context = [] if request.HasField("chat") else prompt
             self._detokenizer = Detokenizer(self._vocabulary, skip_special_tokens, context)
         self._stops = StopStrings(params.stop, keep_match=params.no_stop_trim)
+        self._has_stops = bool(params.stop)
         self._trim_stop_token = not params.no_stop_trim
         self._with_logprobs = request.return_logprob
         self._completion_tokens = len(request.resume.output_ids)
@@ -45,6 +47,10 @@ class Reply:
             self._describe(entry, token, output.logprob)
             for rival, logprob in zip(output.top_tokens, output.top_logprobs, strict=True):
                 self._describe(entry.top.add(), rival, logprob)
+
+        if not (reason or self._has_stops):
+            self._send(event, self._detokenizer.add(token) if self._detokenizer else "")
+            return False
 
         text = ""
         if self._detokenizer:
@@ -84,7 +90,8 @@ class Reply:
         return text[resume.text_length :]
 
     def _send(self, event: pb.GenerateEvent, text: str) -> None:
-        text, self._owed = self._owed + text, ""
+        if self._owed:
+            text, self._owed = self._owed + text, ""
         earlier = event.text
         if not earlier:
             event.text_offset = self._sent_characters

@@ -1,13 +1,15 @@
 import itertools
+import random
 
 import pytest
 
 from baton.cluster.errors import RequestError
 from baton.proto import inference_pb2 as pb
-from baton.proto.cluster_pb2 import ROLE_DECODE, ROLE_PREFILL, STATE_DRAINING, STATE_READY, Member
+from baton.proto.cluster_pb2 import ROLE_DECODE, ROLE_PREFILL, STATE_DRAINING, STATE_READY, Load, Member
 from baton.proto.node_pb2 import Failure, Job, NodeFrame, Output
 from baton.router.dispatcher import MAX_NODES_LOST, Dispatcher
 from baton.router.journal import Journal
+from baton.router.node_view import NodeView
 from baton.router.placement import Fleet
 
 NODE_WAIT_S = 10
@@ -206,3 +208,50 @@ def test_a_prefill_node_with_other_weights_is_not_even_asked_for_one_token(dispa
     stranger, decode = FakeNode(dispatcher, "p", fingerprint={"weights": "other"}), FakeNode(dispatcher, "d")
     Caller(dispatcher, new_tokens=1)
     assert decode.jobs and not stranger.jobs
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_a_large_fleet_places_as_a_look_at_every_node_would(dispatcher, seed):
+    rng, fleet = random.Random(seed), dispatcher.fleet
+    fakes = {name: FakeNode(dispatcher, name) for index in range(12) for name in (f"p{index}", f"d{index}")}
+    for _ in range(300):
+        fake = rng.choice(list(fakes.values()))
+        load = {
+            "waiting": rng.randrange(6),
+            "queued_tokens": rng.randrange(99),
+            "kv_pages": {"free": rng.randint(1, 9)},
+        }
+        fake.member.load.CopyFrom(Load(**load))
+        fake.say(member=fake.member)
+        if fake.jobs:
+            job = fake.jobs.pop()
+            fake.say(outputs=[Output(attempt=job.attempt, position=3, finish=rng.randrange(2))])
+        prefills, decodes = list(fleet.ready(ROLE_PREFILL)), list(fleet.ready(ROLE_DECODE))
+        short, long = fleet.place(3, 50, 0), fleet.place(85, 99, 0)
+        assert short.prefill.queued_tokens == min(node.queued_tokens for node in prefills)
+        assert short.runner.requests == min(node.requests for node in decodes)
+        assert long.runner.has_room(85) == any(node.has_room(85) for node in decodes)
+        assert fleet.pool(ROLE_DECODE).waiting() == sum(node.member.load.waiting for node in decodes)
+        Caller(dispatcher)
+
+
+def test_placement_looks_at_hardly_more_nodes_in_a_fleet_ten_times_the_size(dispatcher, monkeypatch):
+    looked_at, counts = [], []
+    monkeypatch.setattr(NodeView, "queued_tokens", property(lambda node: looked_at.append(node) or node.own_tokens))
+    for size in (10, 100):
+        for index in range(size):
+            FakeNode(dispatcher, f"p{index}"), FakeNode(dispatcher, f"d{index}")
+        Caller(dispatcher)
+        looked_at.clear()
+        Caller(dispatcher)
+        counts.append(len(looked_at))
+    assert 0 < counts[1] < 1.5 * counts[0]
+
+
+def test_the_busiest_prefill_node_is_found_when_all_the_others_are_shunned(dispatcher):
+    for index in range(8):
+        FakeNode(dispatcher, f"p{index}", load={"queued_tokens": 10 * index})
+    decode, caller = FakeNode(dispatcher, "d"), Caller(dispatcher)
+    for _ in range(7):
+        decode.say(failures=[Failure(attempt=decode.jobs[-1].attempt, cause=Failure.CAUSE_REFUSED)])
+    assert decode.jobs[-1].prefill.id == "p7" and caller.error is None

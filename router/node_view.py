@@ -1,0 +1,97 @@
+"""A node as one router sees it: its last report, and what this router has sent it since."""
+
+from collections.abc import Callable
+from typing import NamedTuple, Protocol
+
+from baton.proto.cluster_pb2 import STATE_DRAINING, Capacity, Member
+from baton.proto.node_pb2 import Job
+
+FIRST_BAN_S = 1.0
+LONGEST_BAN_S = 30.0
+
+
+class NodeLink(Protocol):
+    def submit(self, job: Job) -> None: ...
+
+    def cancel(self, attempt: int) -> None: ...
+
+    def release(self) -> None:
+        """Lets a draining node go."""
+
+
+class Ban(NamedTuple):
+    until: float
+    length_s: float
+
+
+class NodeView:
+    """A node that this router has a live stream to. `on_load` is called whenever its load may have changed."""
+
+    def __init__(self, member: Member, link: NodeLink, on_load: Callable[["NodeView"], None] = lambda _: None) -> None:
+        self._on_load = on_load
+        self.id = member.id
+        self.link = link
+        # This router's open attempts here, and the tokens that they still need computed here.
+        self.attempts: set[int] = set()
+        self.uncomputed: dict[int, int] = {}
+        self.own_tokens = 0
+        # Prefill nodes that this node failed to get pages from, by id.
+        self.bans: dict[str, Ban] = {}
+        # And those that it can never get pages from, with the reason.
+        self.refusals: dict[str, str] = {}
+        self.released = False
+        self.update(member)
+
+    def update(self, member: Member) -> None:
+        self.member = member
+        self.capacity: Capacity = member.capacity
+        self.draining = member.state == STATE_DRAINING
+        self.max_length = min(member.capacity.context_length, member.capacity.kv_tokens)
+        # A report lags. So count our own work exactly, and take from the report only what other routers sent.
+        load = member.load
+        self.waiting = load.waiting
+        self._foreign_requests = max(0, load.running + self.waiting - len(self.attempts))
+        self._foreign_tokens = max(0, load.queued_tokens - self.own_tokens)
+        pages = load.kv_pages
+        self.free_pages = pages.free
+        self.spare_tokens = (self.free_pages + pages.cached) * self.capacity.fingerprint.page_size
+        self.slots = self.capacity.max_running_requests
+        self._on_load(self)
+
+    @property
+    def requests(self) -> int:
+        return self._foreign_requests + len(self.attempts)
+
+    @property
+    def queued_tokens(self) -> int:
+        return self._foreign_tokens + self.own_tokens
+
+    def has_room(self, token_count: int) -> bool:
+        return self.spare_tokens >= token_count and self.requests < self.slots
+
+    def add_attempt(self, attempt: int) -> None:
+        self.attempts.add(attempt)
+        self._on_load(self)
+
+    def drop_attempt(self, attempt: int) -> None:
+        self.attempts.discard(attempt)
+        self._on_load(self)
+
+    def expect_to_compute(self, attempt: int, token_count: int) -> None:
+        self.uncomputed[attempt] = token_count
+        self.own_tokens += token_count
+        self._on_load(self)
+
+    def has_computed(self, attempt: int) -> None:
+        self.own_tokens -= self.uncomputed.pop(attempt, 0)
+        self._on_load(self)
+
+    def ban(self, prefill_id: str, now: float) -> None:
+        """Each ban is twice as long as the one before, but the many rooms of one broken link count once."""
+        until, length_s = self.bans.get(prefill_id, Ban(now, FIRST_BAN_S / 2))
+        if now >= until:
+            length_s = min(2 * length_s, LONGEST_BAN_S)
+            self.bans[prefill_id] = Ban(now + length_s, length_s)
+
+    def shuns(self, prefill_id: str, now: float) -> bool:
+        return prefill_id in self.refusals or (prefill_id in self.bans and now < self.bans[prefill_id].until)
