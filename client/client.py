@@ -1,8 +1,10 @@
 """The asynchronous client of the routers' gRPC API."""
 
 import asyncio
+import copy
 import time
 import uuid
+from array import array
 from collections.abc import AsyncGenerator, Iterable
 from typing import Any, Self
 
@@ -70,8 +72,7 @@ class Client:
         attempt = pb.GenerateRequest()
         attempt.CopyFrom(request)
         attempt.rid = request.rid or uuid.uuid4().hex
-        received = pb.Resume()
-        received.CopyFrom(request.resume)
+        received = _Received(request.resume)
         tries, twin_gone_at = 0, 0.0
         while True:
             link = self._routers.choose(attempt.rid) or await self._wait_for_router(attempt.rid, deadline)
@@ -80,7 +81,7 @@ class Client:
                 with link.request(attempt, _time_left_s(deadline)) as inbox:
                     while True:
                         event = await inbox.get()
-                        if _record(event, received):
+                        if received.add(event):
                             yield event
                         if event.HasField("finish"):
                             return
@@ -88,8 +89,8 @@ class Client:
                 tries = 0 if len(received.output_ids) > tokens_before else tries + 1
                 if tries >= self._max_tries:
                     raise _unavailable(f"Gave up after {tries} tries without progress: {loss}.") from None
-                if received.HasField("accepted"):
-                    attempt.resume.CopyFrom(received)
+                if received.accepted is not None:
+                    attempt.resume.CopyFrom(received.to_resume())
                 twin_gone_at = time.monotonic() + TWIN_WAIT_S
             except RequestError as error:
                 # A router may still hold the first try, for as long as it takes to notice the broken stream.
@@ -135,21 +136,37 @@ class Client:
         raise self._routers.refusal() or _unavailable(reason)
 
 
-def _record(event: pb.GenerateEvent, received: pb.Resume) -> bool:
-    """Adds `event` to what a resume must tell the next router. False if it holds nothing new for the caller."""
-    news = True
-    if event.HasField("accepted"):
-        if received.HasField("accepted"):
-            event.ClearField("accepted")
-            news = bool(event.token_ids or event.text or event.HasField("finish"))
-        else:
-            received.accepted.CopyFrom(event.accepted)
-    received.output_ids.extend(event.token_ids)
-    event.text_offset = received.text_length
-    received.text_length += len(event.text)
-    if event.cached_tokens:
-        received.cached_tokens = event.cached_tokens
-    return news
+class _Received:
+    """What a resume must tell the next router."""
+
+    def __init__(self, earlier: pb.Resume) -> None:
+        self.accepted = earlier.accepted if earlier.HasField("accepted") else None
+        self.output_ids = array("I", earlier.output_ids)
+        self._text_length = earlier.text_length
+        self._cached_tokens = earlier.cached_tokens
+
+    def add(self, event: pb.GenerateEvent) -> bool:
+        """False if `event` holds nothing new for the caller."""
+        news = True
+        if event.HasField("accepted"):
+            if self.accepted is None:
+                self.accepted = copy.deepcopy(event.accepted)  # or it would keep the whole batch of events alive
+            else:
+                event.ClearField("accepted")
+                news = bool(event.token_ids or event.text or event.HasField("finish"))
+        self.output_ids.fromlist(event.token_ids[:])
+        event.text_offset = self._text_length
+        self._text_length += len(event.text)
+        self._cached_tokens = event.cached_tokens or self._cached_tokens
+        return news
+
+    def to_resume(self) -> pb.Resume:
+        return pb.Resume(
+            accepted=self.accepted,
+            output_ids=self.output_ids,
+            text_length=self._text_length,
+            cached_tokens=self._cached_tokens,
+        )
 
 
 def _time_left_s(deadline: float | None) -> float:

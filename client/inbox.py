@@ -17,12 +17,14 @@ class Inbox:
         self._event: pb.GenerateEvent | None = None
         self._texts: list[str] = []
         self._failure: RequestError | RouterLost | None = None
-        self._changed = asyncio.Event()
+        # A bare future, since an asyncio.Event would cost as much again for every token.
+        self._waiter: asyncio.Future[None] | None = None
+        self._loop = asyncio.get_running_loop()
 
     def put(self, event: pb.GenerateEvent) -> None:
         if self._event is None:
             self._event = event
-            self._changed.set()
+            self._wake()
             return
         # MergeFrom appends to lists but overwrites strings.
         if not self._texts:
@@ -33,16 +35,20 @@ class Inbox:
     def fail(self, failure: RequestError | RouterLost) -> None:
         """`get` raises `failure` once it has returned all that came before."""
         self._failure = failure
-        self._changed.set()
+        self._wake()
 
     async def get(self) -> pb.GenerateEvent:
         while self._event is None:
             if self._failure:
                 raise self._failure
-            self._changed.clear()
-            await self._changed.wait()
+            self._waiter = self._loop.create_future()
+            await self._waiter
         event, self._event = self._event, None
         if self._texts:
             event.text = "".join(self._texts)
             self._texts.clear()
         return event
+
+    def _wake(self) -> None:
+        if self._waiter and not self._waiter.done():
+            self._waiter.set_result(None)

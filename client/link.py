@@ -19,10 +19,14 @@ from baton.proto.inference_pb2_grpc import InferenceStub
 
 log = logging.getLogger(__name__)
 
+MULTIPLEX = "/baton.v1.Inference/Multiplex"
 REOPEN_DELAY_S = 0.25
 # A message over the channel's limit would break the stream for every request on it.
 MAX_REQUEST_BYTES = 24 << 20
 BATCH_BYTES = 1 << 20
+# What a router may send ahead of our reading. Past it, the router joins tokens into fewer events, so a reader that
+# falls behind catches up; gRPC's own window grows to hold seconds of events.
+WINDOW_BYTES = 64 << 10
 
 
 class RouterLink:
@@ -35,12 +39,14 @@ class RouterLink:
         # Set while the router turns our key down.
         self.refusal: RequestError | None = None
         self._on_change = on_change
-        self._channel = open_channel(address, tls)
+        self._channel = open_channel(address, tls, WINDOW_BYTES)
         self._metadata = bearer_metadata(api_key)
         self.stub = InferenceStub(self._channel)
+        # It takes bytes, so that a long prompt is serialised once. Two messages end to end read as one with both.
+        self._multiplex = self._channel.stream_stream(MULTIPLEX, response_deserializer=pb.MultiplexResponse.FromString)
         self._tags = itertools.count(1)
         self._inboxes: dict[int, Inbox] = {}
-        self._starts: dict[int, pb.MultiplexRequest.Start] = {}
+        self._starts: dict[int, bytes] = {}
         self._cancels: list[int] = []
         self._unsent = asyncio.Event()
 
@@ -48,15 +54,8 @@ class RouterLink:
     def request(self, request: pb.GenerateRequest, timeout_s: float) -> Iterator[Inbox]:
         """Starts a request, and on the way out cancels it unless it has ended."""
         assert self.connected
-        if request.ByteSize() > MAX_REQUEST_BYTES:
-            raise RequestError(f"The request is larger than {MAX_REQUEST_BYTES >> 20} MiB.")
         tag = next(self._tags)
-        try:
-            # Built at its final depth, so that a failure is this caller's and not the shared writer's.
-            message = pb.MultiplexRequest(starts=[{"tag": tag, "request": request, "timeout_s": timeout_s}])
-            self._starts[tag] = pb.MultiplexRequest.FromString(message.SerializeToString()).starts[0]
-        except ProtobufError as error:
-            raise RequestError("The request is nested too deeply.") from error
+        self._starts[tag] = _start_message(tag, request, timeout_s)
         inbox = self._inboxes[tag] = Inbox()
         self._unsent.set()
         try:
@@ -75,7 +74,7 @@ class RouterLink:
                 await asyncio.sleep(REOPEN_DELAY_S)
 
     async def _serve_stream(self) -> None:
-        call = self.stub.Multiplex(metadata=self._metadata)
+        call = self._multiplex(metadata=self._metadata)
         writer = asyncio.create_task(self._write(call))
         self.connected, self.draining = True, False
         self._on_change()
@@ -118,21 +117,19 @@ class RouterLink:
                 # Cancels go first and alone, so that a retry may reuse the rid of what it replaces.
                 if self._cancels:
                     cancels, self._cancels = self._cancels, []
-                    await call.write(pb.MultiplexRequest(cancels=cancels))
+                    await call.write(pb.MultiplexRequest(cancels=cancels).SerializeToString())
                     self._unsent.set()
                 elif self._starts:
                     await call.write(self._take_starts())
                     self._unsent.set()
 
-    def _take_starts(self) -> pb.MultiplexRequest:
-        message, size_bytes = pb.MultiplexRequest(), 0
+    def _take_starts(self) -> bytes:
+        message = bytearray()
         for tag in list(self._starts):
-            start = self._starts.pop(tag)
-            message.starts.append(start)
-            size_bytes += start.ByteSize()
-            if size_bytes > BATCH_BYTES:
+            message += self._starts.pop(tag)
+            if len(message) > BATCH_BYTES:
                 break
-        return message
+        return bytes(message)
 
     def _disconnect(self, reason: str) -> None:
         if self._inboxes:
@@ -144,3 +141,18 @@ class RouterLink:
         self._cancels.clear()
         self.connected = False
         self._on_change()
+
+
+def _start_message(tag: int, request: pb.GenerateRequest, timeout_s: float) -> bytes:
+    """Checked here, so that a failure is this caller's and not the shared stream's."""
+    message = pb.MultiplexRequest()
+    try:
+        message.starts.add(tag=tag, timeout_s=timeout_s).request.CopyFrom(request)
+        data = message.SerializeToString()
+        if len(data) > MAX_REQUEST_BYTES:
+            raise RequestError(f"The request is larger than {MAX_REQUEST_BYTES >> 20} MiB.")
+        if request.HasField("chat"):  # the one part that can nest without end
+            pb.MultiplexRequest.FromString(data)
+    except ProtobufError as error:
+        raise RequestError("The request is nested too deeply.") from error
+    return data

@@ -46,8 +46,11 @@ SERVING = (
 )
 
 
-def open_channel(address: str, tls: MutualTls | None = None) -> grpc.aio.Channel:
+def open_channel(address: str, tls: MutualTls | None = None, window_bytes: int | None = None) -> grpc.aio.Channel:
+    """`window_bytes` fixes how far the peer may write ahead of each call's reader."""
     options: list[tuple[str, int | str]] = [*MESSAGE_LIMITS, *HEARTBEAT, *DIALLING]
+    if window_bytes is not None:
+        options += [("grpc.http2.bdp_probe", 0), ("grpc.http2.lookahead_bytes", window_bytes)]
     if tls is None:
         return grpc.aio.insecure_channel(address, options=options)
     if tls.server_name:

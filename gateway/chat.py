@@ -3,6 +3,7 @@
 from typing import Annotated, Any, ClassVar, Literal
 
 from msgspec import Meta
+from msgspec.json import encode
 
 from baton.cluster.errors import RequestError
 from baton.gateway.fields import MAX_LIST_ITEMS, Count, Fields, Int64, Name, Neutral, either
@@ -14,6 +15,7 @@ MAX_MESSAGES = 10_000
 # Protobuf parses at most 100 nested messages, and spends three on each level of a JSON object.
 MAX_KWARGS_DEPTH = 16
 MAX_KWARGS_VALUES = 10_000
+PLAIN_CHOICE = b'{"index":0,"delta":{"content":%b},"logprobs":null,"finish_reason":null}'
 
 
 class TextPart(Fields):
@@ -116,6 +118,9 @@ class ChatReply(OpenAIReply):
         if finish_reason:
             choices.append(_delta({}, finish_reason=finish_reason))
         return choices
+
+    def plain_choice(self, event: pb.GenerateEvent) -> bytes:
+        return PLAIN_CHOICE % encode(text) if (text := event.text) else b""
 
     def _logprobs(self, event: pb.GenerateEvent) -> Json | None:
         if not self.with_logprobs:

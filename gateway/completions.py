@@ -2,12 +2,15 @@
 
 from typing import Any, ClassVar
 
+from msgspec.json import encode
+
 from baton.gateway.fields import Count, Neutral, set_prompt
 from baton.gateway.openai import OpenAIReply, OpenAIRequest, StreamOptions
 from baton.gateway.reply import Call, Json
 from baton.proto import inference_pb2 as pb
 
 DEFAULT_MAX_TOKENS = 16
+PLAIN_CHOICE = b'{"index":0,"text":%b,"token_ids":%b,"logprobs":null,"finish_reason":null}'
 NAMES = {
     "max_new_tokens": "max_tokens",
     "text": "prompt",
@@ -52,6 +55,10 @@ class CompletionReply(OpenAIReply):
     def chunk_choices(self, event: pb.GenerateEvent, finish_reason: str | None) -> list[Json]:
         # Tokens go out even with no text, which is all that a model without a tokenizer has.
         return [self.whole_choice(event, finish_reason)] if event.token_ids or event.text or finish_reason else []
+
+    def plain_choice(self, event: pb.GenerateEvent) -> bytes:
+        text, token_ids = event.text, event.token_ids[:]
+        return PLAIN_CHOICE % (encode(text), encode(token_ids)) if token_ids or text else b""
 
     def _logprobs(self, event: pb.GenerateEvent) -> Json:
         offsets, tops = [], []

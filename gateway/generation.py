@@ -5,7 +5,6 @@ import time
 from collections.abc import AsyncIterator
 from contextlib import aclosing
 
-import msgspec
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
@@ -14,7 +13,7 @@ from baton.client.inbox import Inbox
 from baton.cluster.errors import RequestError
 from baton.gateway.errors import code_name, error_object, error_response, in_callers_terms, json_response
 from baton.gateway.metrics import Metrics
-from baton.gateway.reply import FINISH_REASONS, Call, Json
+from baton.gateway.reply import FINISH_REASONS, Call, frames
 from baton.proto import inference_pb2 as pb
 
 STREAM_HEADERS = (
@@ -71,16 +70,17 @@ class Generation(Response):
     async def _stream(self, events: AsyncIterator[pb.GenerateEvent], send: Send) -> None:
         event = await anext(events)
         await send({"type": "http.response.start", "status": 200, "headers": STREAM_HEADERS})
-        chunks_of = self._call.reply.chunks
+        reply = self._call.reply
         try:
             while not self._observe(event):
-                if chunks := chunks_of(event):
-                    await send({"type": "http.response.body", "body": _frames(chunks), "more_body": True})
+                body = frames(reply.chunks(event)) if event.HasField("accepted") else reply.middle_frames(event)
+                if body:
+                    await send({"type": "http.response.body", "body": body, "more_body": True})
                 event = await anext(events)
-            chunks = chunks_of(event)
+            chunks = reply.chunks(event)
         except RequestError as error:
             chunks = [error_object(self._failed(error))]
-        await send({"type": "http.response.body", "body": _frames(chunks) + DONE})
+        await send({"type": "http.response.body", "body": frames(chunks) + DONE})
 
     def _failed(self, error: RequestError) -> RequestError:
         self._outcome = code_name(error)
@@ -105,7 +105,3 @@ class Generation(Response):
         metrics.tokens.labels("cached").inc(event.cached_tokens)
         metrics.tokens.labels("completion").inc(tokens)
         return True
-
-
-def _frames(chunks: list[Json]) -> bytes:
-    return b"".join([b"data: %b\n\n" % msgspec.json.encode(chunk) for chunk in chunks])

@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 import msgspec
 
 from baton.gateway.fields import Fields, Int32, Int64, Name, Neutral, Sampling
-from baton.gateway.reply import FINISH_REASONS, Json, Reply
+from baton.gateway.reply import FINISH_REASONS, Json, Reply, frames
 from baton.proto import inference_pb2 as pb
 
 
@@ -67,6 +67,8 @@ class OpenAIReply(Reply):
         self._envelope: Json = {}
         self._prompt_tokens = 0
         self._completion_tokens = 0
+        # A frame up to its choice, if nothing else in it changes from one token to the next.
+        self._frame_head = b""
 
     @abstractmethod
     def whole_choice(self, event: pb.GenerateEvent, finish_reason: str) -> Json: ...
@@ -74,6 +76,16 @@ class OpenAIReply(Reply):
     @abstractmethod
     def chunk_choices(self, event: pb.GenerateEvent, finish_reason: str | None) -> list[Json]:
         """Each goes out in a chunk of its own."""
+
+    @abstractmethod
+    def plain_choice(self, event: pb.GenerateEvent) -> bytes:
+        """What `chunk_choices` gives, as JSON, for an event in the middle of a reply with no logprobs. May be empty."""
+
+    def middle_frames(self, event: pb.GenerateEvent) -> bytes:
+        if not self._frame_head:
+            return frames(self.chunks(event))
+        choice = self.plain_choice(event)
+        return choice and b"%b%b]}\n\n" % (self._frame_head, choice)
 
     def whole(self, event: pb.GenerateEvent) -> Json:
         self._open(event.accepted, self.whole_object)
@@ -85,6 +97,8 @@ class OpenAIReply(Reply):
             self._open(event.accepted, self.chunk_object)
             if self._options.include_usage:
                 self._envelope["usage"] = None
+            if not (self.with_logprobs or self._options.continuous_usage_stats):
+                self._frame_head = frames([{**self._envelope, "choices": []}]).removesuffix(b"]}\n\n")
         self._completion_tokens += len(event.token_ids)
         if self._options.continuous_usage_stats:
             self._envelope["usage"] = self._usage(event)

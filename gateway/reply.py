@@ -5,6 +5,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import msgspec
+
 from baton.proto import inference_pb2 as pb
 
 Json = dict[str, Any]
@@ -20,6 +22,14 @@ class Reply(ABC):
 
     @abstractmethod
     def whole(self, event: pb.GenerateEvent) -> Json: ...
+
+    def middle_frames(self, event: pb.GenerateEvent) -> bytes:
+        """The chunks of an event that is neither first nor last, as they are sent. Nearly every token comes here."""
+        return frames(self.chunks(event))
+
+
+def frames(chunks: list[Json]) -> bytes:
+    return b"".join([b"data: %b\n\n" % msgspec.json.encode(chunk) for chunk in chunks])
 
 
 @dataclass

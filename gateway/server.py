@@ -1,6 +1,7 @@
 """The gateway process."""
 
 import asyncio
+import gc
 import logging
 import socket
 from collections.abc import Iterator
@@ -70,6 +71,7 @@ async def _run(settings: Settings, listener: socket.socket, stop: asyncio.Event)
         follow_routers()
         gateway = Gateway(client, lambda: membership.members.values(), keys)
         server = HttpServer(gateway.app(), settings.ssl_certfile, settings.ssl_keyfile)
+        gc.freeze()  # or each full collection would walk every module, while all streams wait
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(server.serve([listener]))
             member.state = STATE_READY

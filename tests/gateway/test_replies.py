@@ -3,6 +3,8 @@ import pytest
 from openai.types import Completion
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
+from baton.gateway import chat, completions
+from baton.gateway.reply import frames
 from baton.proto import inference_pb2 as pb
 from tests.client.scripted_router import MODEL, reply_text, token_text
 from tests.gateway.served import BODIES, CHAT, COMPLETIONS, GENERATE, chunks_of
@@ -182,3 +184,14 @@ async def test_any_integer_is_a_seed(gateway):
     for seed, sent in ((-1, 2**64 - 1), (2**64 - 1, 2**64 - 1), (2**200 + 3, 3)):
         assert (await gateway.post(CHAT, seed=seed)).is_success
         assert gateway.router.last_request.sampling_params.seed == sent
+
+
+@pytest.mark.parametrize("path", [CHAT, COMPLETIONS])
+@pytest.mark.parametrize("usage", [False, True])
+def test_the_quick_frames_in_a_replys_middle_equal_the_general_ones(path, usage):
+    translate = {CHAT: chat.translate, COMPLETIONS: completions.translate}[path]
+    reply = translate(BODIES[path] | {"stream": True, "stream_options": {"include_usage": usage}}).reply
+    reply.chunks(pb.GenerateEvent(accepted={"rid": '%b "]}\n\n', "model": "é%"}))
+    for text, token_ids in [("", []), ("", [1]), ('%s"\\\n\n\x00🙂', [0, 2**32 - 1]), ("a", [])]:
+        event = pb.GenerateEvent(text=text, token_ids=token_ids)
+        assert reply.middle_frames(event) == frames(reply.chunks(event))
