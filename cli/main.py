@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib
+import logging
 import os
 import sys
 from dataclasses import replace
@@ -80,9 +81,20 @@ def _serve(command: str, model: str | None = None, default_model: str | None = N
     elif command in ("gateway", "router"):
         importlib.import_module(f"baton.{command}.server").serve(settings)
     else:
-        from baton.node.server import serve
-        from baton.proto.cluster_pb2 import ROLE_DECODE, ROLE_PREFILL
+        _serve_node(command, settings)
 
+
+def _serve_node(command: str, settings: Settings) -> None:
+    from baton.cli.affinity import own_cores, running_on
+    from baton.cli.sizing import size_nodes, this_machine
+    from baton.node.server import serve
+    from baton.proto.cluster_pb2 import ROLE_DECODE, ROLE_PREFILL
+
+    alone = replace(settings, prefill=0, decode=1)
+    nodes = [] if settings.no_cpu_affinity else size_nodes(alone, this_machine(settings.device))
+    with own_cores([node.device for node in nodes]) as layout, running_on(layout.nodes[0] if layout.nodes else ()):
+        if layout.summary:
+            logging.getLogger(__name__).info("%s", layout.summary)
         serve(settings, ROLE_PREFILL if command == "prefill" else ROLE_DECODE)
 
 

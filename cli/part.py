@@ -5,10 +5,11 @@ import logging
 import os
 import signal
 import subprocess
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 import psutil
 
+from baton.cli.affinity import running_on
 from baton.cli.last_words import MAX_LINE_BYTES, PIPE_VARIABLE
 from baton.cluster.process import spawn
 
@@ -24,15 +25,16 @@ log = logging.getLogger(__name__)
 
 
 class Part:
-    """Times are passed in, from a monotonic clock."""
+    """Times are passed in, from a monotonic clock. With no `cpus`, the part may run wherever this process may."""
 
-    def __init__(self, name: str, argv: Sequence[str], env: Mapping[str, str]) -> None:
+    def __init__(self, name: str, argv: Sequence[str], env: Mapping[str, str], cpus: Collection[int] = ()) -> None:
         # The role, and a number if there are several.
         self.name = name
         self.role = name.split()[0]
         self.argv = list(argv)
         self.restart_at = 0.0
         self._env = env
+        self._cpus = cpus
         self._process: subprocess.Popen[bytes] | None = None
         self._last_words = -1
         self._backoff_s = FIRST_BACKOFF_S
@@ -49,13 +51,14 @@ class Part:
         os.set_blocking(self._last_words, False)
         try:
             # In a session of its own, so Ctrl-C reaches only the supervisor, and its group can be killed as a whole.
-            self._process = spawn(
-                self.argv,
-                env={**self._env, PIPE_VARIABLE: str(theirs)},
-                pass_fds=[theirs],
-                stdin=subprocess.DEVNULL,
-                start_new_session=True,
-            )
+            with running_on(self._cpus):
+                self._process = spawn(
+                    self.argv,
+                    env={**self._env, PIPE_VARIABLE: str(theirs)},
+                    pass_fds=[theirs],
+                    stdin=subprocess.DEVNULL,
+                    start_new_session=True,
+                )
         finally:
             os.close(theirs)
         self._was_member, self._ready_since, self._frozen_since = False, None, None

@@ -60,7 +60,7 @@ def describe_sizing(nodes: list[Settings], machine: Machine) -> list[str]:
         place = f"the CPU ({machine.cores} cores)" if node.device == "cpu" else node.device
         line = f"1 node has {place}, with {flags}" if count == 1 else f"{count} nodes share {place}, each with {flags}"
         if count > 1 and node.device != "cpu":
-            line += "; they take turns on it, so --prefill 0 --decode 1 is faster"
+            line += "; they take turns on it, so --prefill 0 --decode 1 with an --itl-target is faster"
         lines.append(line)
     return lines
 

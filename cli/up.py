@@ -14,6 +14,7 @@ from dataclasses import fields, replace
 from functools import partial
 from pathlib import Path
 
+from baton.cli.affinity import Cpus, Layout, own_cores
 from baton.cli.options import flag_name, flags_of, variable_name
 from baton.cli.part import Part
 from baton.cli.sizing import describe_sizing, size_nodes, this_machine
@@ -38,7 +39,12 @@ def up(settings: Settings) -> None:
         machine = this_machine(settings.device)
         nodes = size_nodes(settings, machine)
         print(*describe_sizing(nodes, machine), sep="\n", flush=True)
-        run_service(partial(_run, settings, nodes))
+        devices = [] if settings.no_cpu_affinity else [node.device for node in nodes]
+        with own_cores(devices, settings.routers) as layout:
+            if layout.summary:
+                print(layout.summary, flush=True)
+            # The cores stay claimed here, so that a node which is restarted gets the same ones.
+            run_service(partial(_run, settings, [replace(node, no_cpu_affinity=True) for node in nodes], layout))
 
 
 @contextlib.contextmanager
@@ -57,13 +63,14 @@ def _own_cluster(settings: Settings) -> Iterator[str]:
     yield name
 
 
-async def _run(settings: Settings, nodes: list[Settings], stop: asyncio.Event) -> None:
+async def _run(settings: Settings, nodes: list[Settings], layout: Layout, stop: asyncio.Event) -> None:
     routers = [settings] + [replace(settings, grpc_port=0)] * (settings.routers - 1)
+    node_cpus = layout.nodes or [layout.rest] * len(nodes)
     gateway, *others = (
-        *_parts("gateway", [settings]),
-        *_parts("router", routers),
-        *_parts("prefill", nodes[: settings.prefill]),
-        *_parts("decode", nodes[settings.prefill :]),
+        *_parts("gateway", [settings], [layout.rest]),
+        *_parts("router", routers, [layout.rest] * len(routers)),
+        *_parts("prefill", nodes[: settings.prefill], node_cpus[: settings.prefill]),
+        *_parts("decode", nodes[settings.prefill :], node_cpus[settings.prefill :]),
     )
     grace_s = STARTING_GRACE_S
     async with open_membership(settings) as membership:
@@ -82,9 +89,11 @@ async def _run(settings: Settings, nodes: list[Settings], stop: asyncio.Event) -
             await supervisor.stop(grace_s)
 
 
-def _parts(command: str, each: list[Settings]) -> list[Part]:
+def _parts(command: str, each: list[Settings], cpus: list[Cpus]) -> list[Part]:
     names = [command] if len(each) == 1 else [f"{command} {number + 1}" for number in range(len(each))]
-    return [Part(name, *command_line(command, settings)) for name, settings in zip(names, each, strict=True)]
+    return [
+        Part(name, *command_line(command, settings), own) for name, settings, own in zip(names, each, cpus, strict=True)
+    ]
 
 
 def command_line(command: str, settings: Settings) -> tuple[list[str], dict[str, str]]:

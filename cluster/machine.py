@@ -39,6 +39,16 @@ def gpu_count() -> int:
     return 0 if driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count)) else count.value
 
 
+def gpu_pci_address(index: int) -> str | None:
+    """As sysfs spells it. None if there is no such GPU."""
+    if index >= gpu_count():
+        return None
+    driver, device, address = ctypes.CDLL("libcuda.so.1"), ctypes.c_int(), ctypes.create_string_buffer(32)
+    if driver.cuDeviceGet(ctypes.byref(device), index) or driver.cuDeviceGetPCIBusId(address, len(address), device):
+        return None
+    return address.value.decode().lower()
+
+
 def _cgroup_folders(controller: str, membership: Path, root: Path) -> list[Path]:
     """This process's control group and those above it, under cgroup v2 and v1. Any of them may set a limit."""
     folders = []

@@ -76,10 +76,10 @@ class Settings:
     kv_cache_dtype: Literal["auto", "fp8", "fp8_e4m3"] = flag(
         "auto", NODE, "auto keeps KV in --dtype; fp8, also called fp8_e4m3, in one byte a number."
     )
-    attention_backend: Literal["auto", "triton", "cudnn", "flashinfer"] = flag(
+    attention_backend: Literal["auto", "triton", "flashinfer"] = flag(
         "auto", NODE, "A GPU's attention kernels; auto takes Triton, and cuDNN for long chunks."
     )
-    prefill_attention_backend: Literal["auto", "triton", "cudnn", "flashinfer"] = flag(
+    prefill_attention_backend: Literal["auto", "triton", "flashinfer"] = flag(
         "auto", NODE, "The same for prompt chunks alone; auto follows --attention-backend."
     )
     decode_attention_backend: Literal["auto", "triton", "flashinfer"] = flag(
@@ -103,6 +103,7 @@ class Settings:
     )
     max_running_requests: int = flag(256, NODE, "Most requests in a node's batch.", min=1, max=4096)
     threads: int | None = flag(None, NODE, "Compute threads of a node on a CPU; its share of cores if unset.", min=1)
+    no_cpu_affinity: bool = flag(False, NODE, "Do not give a node on a GPU cores of its own.")
     transport: Literal["auto", "tcp", "ipc"] = flag("auto", NODE, "How pages travel; auto takes ipc on one host.")
     local_prefill: Literal["fallback", "never"] = flag(
         "fallback", NODE, "When a decode node computes a new prompt: only while no prefill node can, or never."
