@@ -22,7 +22,10 @@ from baton.bench.step_limit import LimitUnavailable, StepLimit, measure_step_lim
 from baton.bench.trace import read_trace, scale_lengths
 from baton.bench.workload import Workload
 from baton.cli.chaos import chaos, overload
+from baton.cli.engine_bench import perplexity, steps
+from baton.cli.handoff import handoff
 from baton.cli.options import flag_name, options_of
+from baton.cli.overheads import frontend, scaling
 from baton.cli.remote import connect, get_json, server_url
 from baton.cluster.settings import Settings
 
@@ -57,7 +60,11 @@ def kernels() -> None:
     main()
 
 
-@click.group(commands=[chaos, kernels, overload], params=options_of("bench"), invoke_without_command=True)
+@click.group(
+    commands=[chaos, frontend, handoff, kernels, overload, perplexity, scaling, steps],
+    params=options_of("bench"),
+    invoke_without_command=True,
+)
 @click.pass_context
 def bench(context: click.Context, /, **flags: Any) -> None:
     """Measure a running cluster, or any OpenAI-compatible server.
