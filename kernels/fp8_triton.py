@@ -12,6 +12,8 @@ from baton.kernels.norm_triton import normed_row
 
 LARGEST = tl.constexpr(fp8.LARGEST)
 LEAST_PEAK = tl.constexpr(fp8.LEAST_PEAK)
+STRIP = 64
+NARROW_OUTPUTS = 4096
 
 
 @triton.jit
@@ -109,9 +111,11 @@ def _fp8_linear(
     tl.store(out + row[None, :] * OUT + outputs[:, None], acc, (row < rows)[None, :] & (outputs < OUT)[:, None])
 
 
-def linear_tile(rows: int, outputs: int) -> tuple[int, int, int, int]:
-    """Outputs and inputs in a tile, warps and stages."""
-    return 64, 256, 4, 4
+def linear_pipeline(rows: int, outputs: int, hopper: bool) -> tuple[int, int]:
+    """Inputs in a tile, and tiles in flight. Too few strips to fill the GPU must each keep more on the way."""
+    if not hopper:  # less shared memory
+        return 128, 4
+    return 256, 8 if outputs <= NARROW_OUTPUTS and rows <= 32 else 4
 
 
 def linear(
@@ -120,9 +124,9 @@ def linear(
     out_features, in_features = weight.shape
     out = torch.empty(len(x), out_features, dtype=dtype, device=x.device)
     rows, early = max(16, triton.next_power_of_2(len(x))), launches_early(x)
-    strip, step, warps, stages = linear_tile(rows, out_features)
-    _fp8_linear[(triton.cdiv(out_features, strip),)](
-        x, x_scales, weight, scales, bias, out, len(x), out_features, in_features, rows, strip, step, early,
-        launch_pdl=early, num_warps=warps, num_stages=stages,
+    step, stages = linear_pipeline(rows, out_features, hopper=early)
+    _fp8_linear[(triton.cdiv(out_features, STRIP),)](
+        x, x_scales, weight, scales, bias, out, len(x), out_features, in_features, rows, STRIP, step, early,
+        launch_pdl=early, num_warps=4, num_stages=stages,
     )  # fmt: skip
     return out
