@@ -17,6 +17,8 @@ from baton.proto.node_pb2 import EngineCommand, EngineReport, Failure, Job, Peer
 Event = EngineCommand | Delivery | LinkDown
 
 EXPIRY_INTERVAL_S = 0.25
+# This check walks every room, and their timeouts are a minute or more.
+ROOM_EXPIRY_INTERVAL_S = 5.0
 
 
 class Worker:
@@ -37,7 +39,7 @@ class Worker:
         self.sender = Sender(self._scheduler, leases, self._refusal, layers)
         self.receiver = Receiver(self._scheduler, self._outbox, landings, dial, layers)
         self._draining = False
-        self._next_expiry = 0.0
+        self._next_expiry = self._next_room_expiry = 0.0
 
     def handle(self, event: Event, now: float) -> None:
         if isinstance(event, EngineCommand):
@@ -123,11 +125,13 @@ class Worker:
 
     def _expire(self, now: float) -> None:
         self._next_expiry = now + EXPIRY_INTERVAL_S
-        for sequence in [sequence for sequence in self._scheduler.sequences.values() if sequence.deadline < now]:
+        for sequence in self._scheduler.expired(now):
             self._outbox.fail(sequence.job, Failure.CAUSE_EXPIRED, "the request's deadline has passed")
             self._cancel(sequence.attempt)
-        self.sender.renew_queued(now)
-        self._close_rooms(lambda room: room.deadline < now, Failure.CAUSE_HANDOFF, "the hand-off timed out")
+        if now >= self._next_room_expiry:
+            self._next_room_expiry = now + ROOM_EXPIRY_INTERVAL_S
+            self.sender.renew_queued(now)
+            self._close_rooms(lambda room: room.deadline < now, Failure.CAUSE_HANDOFF, "the hand-off timed out")
 
     def _close_rooms(self, chosen: Callable[[Room], bool], cause: Failure.Cause, message: str) -> None:
         for half in (self.sender, self.receiver):
