@@ -1,4 +1,7 @@
-"""CUDA IPC through the driver itself. torch's own sharing keeps counters in files that outlive a killed process."""
+"""CUDA IPC and copies through the driver itself.
+
+torch's own sharing keeps counters in files that outlive a killed process.
+"""
 
 import ctypes
 from types import SimpleNamespace
@@ -7,6 +10,7 @@ import torch
 
 from baton.proto.bootstrap_pb2 import CudaMemory
 
+_DRIVER = "libcuda.so.1"
 _LAZY_ENABLE_PEER_ACCESS = 1
 
 
@@ -15,10 +19,13 @@ class _Handle(ctypes.Structure):
 
 
 def _call(function: str, *arguments: object) -> None:
-    driver = ctypes.CDLL("libcuda.so.1")
-    if status := getattr(driver, function)(*arguments):
+    _check(function, getattr(ctypes.CDLL(_DRIVER), function)(*arguments))
+
+
+def _check(function: str, status: int) -> None:
+    if status:
         name = ctypes.c_char_p()
-        driver.cuGetErrorName(status, ctypes.byref(name))
+        ctypes.CDLL(_DRIVER).cuGetErrorName(status, ctypes.byref(name))
         raise OSError(f"{function} failed with {(name.value or b'an unknown error').decode()}")
 
 
@@ -34,6 +41,30 @@ def export_memory(tensor: torch.Tensor) -> CudaMemory:
     _call("cuMemGetAddressRange_v2", ctypes.byref(base), None, ctypes.c_uint64(tensor.data_ptr()))
     _call("cuIpcGetMemHandle", ctypes.byref(handle), base)
     return CudaMemory(ipc_handle=bytes(handle), offset=tensor.data_ptr() - base.value)
+
+
+class CudaCopies:
+    """Copies between pinned host memory and a device, on a stream of their own. For one thread."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._bound = False
+        self._stream = ctypes.c_void_p(torch.cuda.Stream(device, priority=-1).cuda_stream)
+        # PyDLL keeps the interpreter's lock, which takes longer to regain than a copy takes to queue.
+        self._queue_copy = ctypes.PyDLL(_DRIVER).cuMemcpyAsync
+        self._queue_copy.argtypes = (ctypes.c_uint64, ctypes.c_uint64, ctypes.c_size_t, ctypes.c_void_p)
+        self._wait = ctypes.CDLL(_DRIVER).cuStreamSynchronize
+
+    def copy(self, moves: list[tuple[int, int, int]]) -> None:
+        """Each move is a target address, a source address and a size. Even after an error, none is still running."""
+        if not self._bound:
+            _bind_context(self._device)
+            self._bound = True
+        try:
+            for move in moves:
+                _check("cuMemcpyAsync", self._queue_copy(*move, self._stream))
+        finally:
+            _check("cuStreamSynchronize", self._wait(self._stream))
 
 
 class CudaMapping:

@@ -19,7 +19,8 @@ from baton.proto.bootstrap_pb2 import Pages, SharedPool, Welcome
 # An abort waits for the copy in progress, so one copy should take milliseconds.
 GPU_BLOCK_BYTES = 2 << 30
 CPU_BLOCK_BYTES = 32 << 20
-GPU_EARLY_BYTES = 2 << 30
+# Layers that wait for the step's end at most. On a shared GPU each earlier pull costs the prefill a millisecond.
+GPU_EARLY_BYTES = 768 << 20
 CPU_EARLY_BYTES = 2 << 20
 
 

@@ -8,13 +8,13 @@ from xxhash import xxh3_64_intdigest
 
 from baton.bootstrap.leases import Leases, lease_holds
 from baton.bootstrap.room import TransferError, layers_of
-from baton.bootstrap.transport import Copier
+from baton.bootstrap.staging import Staging
 from baton.proto.bootstrap_pb2 import Pages, Welcome
 
 # The most that a receiver takes in one frame.
 BLOCK_BYTES = 16 << 20
 # Smaller blocks spread the last layer, which nothing hides, over all the lanes.
-SENT_BLOCK_BYTES = 4 << 20
+SENT_BLOCK_BYTES = 8 << 20
 GPU_EARLY_BYTES = 4 << 20
 CPU_EARLY_BYTES = 128 << 10
 # One socket carries about 3 GB/s, which is far more than a CPU computes and far less than a GPU wants.
@@ -39,22 +39,19 @@ class TcpTransport:
 
 
 class _Lane:
-    """One connection's staging buffer, at either end."""
+    """One connection's end."""
 
     def __init__(self, pool: torch.Tensor, leases: Leases, block_pages: int) -> None:
-        self._pool = pool
+        self._layers = len(pool)
         self._leases = leases
-        self._copier = Copier(pool.device)
-        self._layer_page_bytes = pool[0, 0].nbytes
-        self._buffer = torch.empty(block_pages * pool[:, 0].nbytes, dtype=torch.uint8, pin_memory=pool.is_cuda)
-        self._bytes = self._buffer.numpy().data
+        self._staging = Staging(pool, block_pages * pool[:, 0].nbytes)
+        self._bytes = self._staging.bytes
 
     def pack(self, pages: Pages) -> memoryview:
-        pool, block = self._layers_and_block(pages)
-        self._copier.gather(pool, list(pages.source_pages), block)
+        self._staging.gather(layers_of(pages, self._layers), list(pages.source_pages))
         if not lease_holds(self._leases.table, pages.lease):
             raise TransferError("the room closed before its pages were sent")
-        payload = self._bytes[: block.nbytes]
+        payload = self._bytes[: self._size_bytes(pages)]
         pages.payload_bytes = len(payload)
         pages.payload_checksum = xxh3_64_intdigest(payload)
         return payload
@@ -67,15 +64,10 @@ class _Lane:
     def land(self, pages: Pages, pool_pages: "array[int]") -> None:
         if xxh3_64_intdigest(self._bytes[: pages.payload_bytes]) != pages.payload_checksum:
             raise TransferError("pages arrived with a wrong checksum")
-        pool, block = self._layers_and_block(pages)
-        self._copier.scatter(pool, pool_pages, block)
+        self._staging.scatter(layers_of(pages, self._layers), pool_pages)
 
     def close(self) -> None:
         """The buffer goes with this object."""
 
     def _size_bytes(self, pages: Pages) -> int:
-        return (pages.layer_count or len(self._pool)) * len(pages.source_pages) * self._layer_page_bytes
-
-    def _layers_and_block(self, pages: Pages) -> tuple[torch.Tensor, torch.Tensor]:
-        pool = self._pool[layers_of(pages, len(self._pool))]
-        return pool, self._buffer[: self._size_bytes(pages)].view(pool.dtype).view(len(pool), -1, *pool.shape[2:])
+        return (pages.layer_count or self._layers) * len(pages.source_pages) * self._staging.layer_page_bytes

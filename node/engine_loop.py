@@ -68,7 +68,7 @@ def run_engine(launch: Launch, receive: Callable[[], bytes], report: Callable[[E
 def _step_forever(
     worker: Worker, inbox: "queue.SimpleQueue[Event]", report: Callable[[EngineReport], None]
 ) -> NoReturn:
-    next_load_at = 0.0
+    next_load_at, last_load = 0.0, worker.load()
     while True:
         if not worker.engine.busy:
             with suppress(queue.Empty):
@@ -80,9 +80,12 @@ def _step_forever(
 
         message = worker.take_report()
         if now >= next_load_at or not worker.engine.busy:
-            message.load.CopyFrom(worker.load())
-            next_load_at = now + LOAD_INTERVAL_S
-        if message.frames or message.HasField("load"):
+            load = worker.load()
+            # An idle node wakes for every block that lands, and has no news then.
+            if now >= next_load_at or load != last_load:
+                message.load.CopyFrom(load)
+                next_load_at, last_load = now + LOAD_INTERVAL_S, load
+        if message.frames or message.HasField("load") or message.drained:
             report(message)
 
 

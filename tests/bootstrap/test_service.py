@@ -76,7 +76,7 @@ def test_pages_land_where_the_receiver_reserved_and_nowhere_else(transport):
 @pytest.mark.parametrize("pool_dtype", [torch.bfloat16, torch.float8_e4m3fn])
 @pytest.mark.parametrize(("transport", "least_run_bytes"), [("ipc", 0), ("tcp", 0), ("tcp", 1 << 30)])
 def test_a_frame_of_some_layers_touches_no_other(transport, least_run_bytes, pool_dtype, monkeypatch):
-    monkeypatch.setattr("baton.bootstrap.transport.LEAST_RUN_BYTES", least_run_bytes)
+    monkeypatch.setattr("baton.bootstrap.staging.LEAST_RUN_BYTES", least_run_bytes)
     sender, receiver, link = joined(transport, pool_dtype=pool_dtype)
     expected = receiver.pool.view(torch.uint8).clone()
     expected[1:, [5, 0, 2]] = sender.pool.view(torch.uint8)[1:, [11, 3, 4]]
