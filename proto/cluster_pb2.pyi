@@ -70,7 +70,7 @@ class Proof(_message.Message):
     def __init__(self, nonce: _Optional[bytes] = ..., mac: _Optional[bytes] = ...) -> None: ...
 
 class Capacity(_message.Message):
-    __slots__ = ("fingerprint", "bootstrap_address", "vocab_size", "context_length", "kv_tokens", "max_running_requests", "ranks", "computes_prompts", "device", "weight_bytes", "kv_bytes_per_token")
+    __slots__ = ("fingerprint", "bootstrap_address", "vocab_size", "context_length", "kv_tokens", "max_running_requests", "ranks", "computes_prompts", "device", "weight_bytes", "kv_bytes_per_token", "hidden_size", "logit_processors")
     FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
     BOOTSTRAP_ADDRESS_FIELD_NUMBER: _ClassVar[int]
     VOCAB_SIZE_FIELD_NUMBER: _ClassVar[int]
@@ -82,6 +82,8 @@ class Capacity(_message.Message):
     DEVICE_FIELD_NUMBER: _ClassVar[int]
     WEIGHT_BYTES_FIELD_NUMBER: _ClassVar[int]
     KV_BYTES_PER_TOKEN_FIELD_NUMBER: _ClassVar[int]
+    HIDDEN_SIZE_FIELD_NUMBER: _ClassVar[int]
+    LOGIT_PROCESSORS_FIELD_NUMBER: _ClassVar[int]
     fingerprint: Fingerprint
     bootstrap_address: str
     vocab_size: int
@@ -93,7 +95,9 @@ class Capacity(_message.Message):
     device: str
     weight_bytes: int
     kv_bytes_per_token: int
-    def __init__(self, fingerprint: _Optional[_Union[Fingerprint, _Mapping]] = ..., bootstrap_address: _Optional[str] = ..., vocab_size: _Optional[int] = ..., context_length: _Optional[int] = ..., kv_tokens: _Optional[int] = ..., max_running_requests: _Optional[int] = ..., ranks: _Optional[int] = ..., computes_prompts: _Optional[bool] = ..., device: _Optional[str] = ..., weight_bytes: _Optional[int] = ..., kv_bytes_per_token: _Optional[int] = ...) -> None: ...
+    hidden_size: int
+    logit_processors: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, fingerprint: _Optional[_Union[Fingerprint, _Mapping]] = ..., bootstrap_address: _Optional[str] = ..., vocab_size: _Optional[int] = ..., context_length: _Optional[int] = ..., kv_tokens: _Optional[int] = ..., max_running_requests: _Optional[int] = ..., ranks: _Optional[int] = ..., computes_prompts: _Optional[bool] = ..., device: _Optional[str] = ..., weight_bytes: _Optional[int] = ..., kv_bytes_per_token: _Optional[int] = ..., hidden_size: _Optional[int] = ..., logit_processors: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class Fingerprint(_message.Message):
     __slots__ = ("model", "overrides", "weights", "dtype", "page_size", "kv_layout", "deterministic")

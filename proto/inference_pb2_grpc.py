@@ -59,6 +59,36 @@ class InferenceStub:
                 request_serializer=baton_dot_proto_dot_inference__pb2.GetClusterRequest.SerializeToString,
                 response_deserializer=baton_dot_proto_dot_inference__pb2.GetClusterResponse.FromString,
                 _registered_method=True)
+        self.GetModelInfo = channel.unary_unary(
+                '/baton.v1.Inference/GetModelInfo',
+                request_serializer=baton_dot_proto_dot_inference__pb2.GetModelInfoRequest.SerializeToString,
+                response_deserializer=baton_dot_proto_dot_inference__pb2.ModelInfo.FromString,
+                _registered_method=True)
+        self.Tokenize = channel.unary_unary(
+                '/baton.v1.Inference/Tokenize',
+                request_serializer=baton_dot_proto_dot_inference__pb2.TokenizeRequest.SerializeToString,
+                response_deserializer=baton_dot_proto_dot_inference__pb2.TokenizeResponse.FromString,
+                _registered_method=True)
+        self.Detokenize = channel.unary_unary(
+                '/baton.v1.Inference/Detokenize',
+                request_serializer=baton_dot_proto_dot_inference__pb2.DetokenizeRequest.SerializeToString,
+                response_deserializer=baton_dot_proto_dot_inference__pb2.DetokenizeResponse.FromString,
+                _registered_method=True)
+        self.OpenSession = channel.unary_unary(
+                '/baton.v1.Inference/OpenSession',
+                request_serializer=baton_dot_proto_dot_inference__pb2.OpenSessionRequest.SerializeToString,
+                response_deserializer=baton_dot_proto_dot_inference__pb2.OpenSessionResponse.FromString,
+                _registered_method=True)
+        self.CloseSession = channel.unary_unary(
+                '/baton.v1.Inference/CloseSession',
+                request_serializer=baton_dot_proto_dot_inference__pb2.CloseSessionRequest.SerializeToString,
+                response_deserializer=baton_dot_proto_dot_inference__pb2.CloseSessionResponse.FromString,
+                _registered_method=True)
+        self.FlushCache = channel.unary_unary(
+                '/baton.v1.Inference/FlushCache',
+                request_serializer=baton_dot_proto_dot_inference__pb2.FlushCacheRequest.SerializeToString,
+                response_deserializer=baton_dot_proto_dot_inference__pb2.FlushCacheResponse.FromString,
+                _registered_method=True)
 
 
 class InferenceServicer:
@@ -98,6 +128,44 @@ class InferenceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def GetModelInfo(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Tokenize(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Detokenize(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def OpenSession(self, request, context):
+        """A session lives on the router that opened it. Another answers its requests with ERROR_CODE_SESSION_NOT_FOUND.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def CloseSession(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def FlushCache(self, request, context):
+        """Empties every node's prefix cache of the pages that no request holds. Needs the admin key.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_InferenceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -125,6 +193,36 @@ def add_InferenceServicer_to_server(servicer, server):
                     servicer.GetCluster,
                     request_deserializer=baton_dot_proto_dot_inference__pb2.GetClusterRequest.FromString,
                     response_serializer=baton_dot_proto_dot_inference__pb2.GetClusterResponse.SerializeToString,
+            ),
+            'GetModelInfo': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetModelInfo,
+                    request_deserializer=baton_dot_proto_dot_inference__pb2.GetModelInfoRequest.FromString,
+                    response_serializer=baton_dot_proto_dot_inference__pb2.ModelInfo.SerializeToString,
+            ),
+            'Tokenize': grpc.unary_unary_rpc_method_handler(
+                    servicer.Tokenize,
+                    request_deserializer=baton_dot_proto_dot_inference__pb2.TokenizeRequest.FromString,
+                    response_serializer=baton_dot_proto_dot_inference__pb2.TokenizeResponse.SerializeToString,
+            ),
+            'Detokenize': grpc.unary_unary_rpc_method_handler(
+                    servicer.Detokenize,
+                    request_deserializer=baton_dot_proto_dot_inference__pb2.DetokenizeRequest.FromString,
+                    response_serializer=baton_dot_proto_dot_inference__pb2.DetokenizeResponse.SerializeToString,
+            ),
+            'OpenSession': grpc.unary_unary_rpc_method_handler(
+                    servicer.OpenSession,
+                    request_deserializer=baton_dot_proto_dot_inference__pb2.OpenSessionRequest.FromString,
+                    response_serializer=baton_dot_proto_dot_inference__pb2.OpenSessionResponse.SerializeToString,
+            ),
+            'CloseSession': grpc.unary_unary_rpc_method_handler(
+                    servicer.CloseSession,
+                    request_deserializer=baton_dot_proto_dot_inference__pb2.CloseSessionRequest.FromString,
+                    response_serializer=baton_dot_proto_dot_inference__pb2.CloseSessionResponse.SerializeToString,
+            ),
+            'FlushCache': grpc.unary_unary_rpc_method_handler(
+                    servicer.FlushCache,
+                    request_deserializer=baton_dot_proto_dot_inference__pb2.FlushCacheRequest.FromString,
+                    response_serializer=baton_dot_proto_dot_inference__pb2.FlushCacheResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -262,6 +360,168 @@ class Inference:
             '/baton.v1.Inference/GetCluster',
             baton_dot_proto_dot_inference__pb2.GetClusterRequest.SerializeToString,
             baton_dot_proto_dot_inference__pb2.GetClusterResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetModelInfo(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/baton.v1.Inference/GetModelInfo',
+            baton_dot_proto_dot_inference__pb2.GetModelInfoRequest.SerializeToString,
+            baton_dot_proto_dot_inference__pb2.ModelInfo.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Tokenize(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/baton.v1.Inference/Tokenize',
+            baton_dot_proto_dot_inference__pb2.TokenizeRequest.SerializeToString,
+            baton_dot_proto_dot_inference__pb2.TokenizeResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Detokenize(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/baton.v1.Inference/Detokenize',
+            baton_dot_proto_dot_inference__pb2.DetokenizeRequest.SerializeToString,
+            baton_dot_proto_dot_inference__pb2.DetokenizeResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def OpenSession(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/baton.v1.Inference/OpenSession',
+            baton_dot_proto_dot_inference__pb2.OpenSessionRequest.SerializeToString,
+            baton_dot_proto_dot_inference__pb2.OpenSessionResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def CloseSession(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/baton.v1.Inference/CloseSession',
+            baton_dot_proto_dot_inference__pb2.CloseSessionRequest.SerializeToString,
+            baton_dot_proto_dot_inference__pb2.CloseSessionResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def FlushCache(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/baton.v1.Inference/FlushCache',
+            baton_dot_proto_dot_inference__pb2.FlushCacheRequest.SerializeToString,
+            baton_dot_proto_dot_inference__pb2.FlushCacheResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -9,24 +9,41 @@ from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 
 DESCRIPTOR: _descriptor.FileDescriptor
 
+class Pooling(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = ()
+    POOLING_UNSPECIFIED: _ClassVar[Pooling]
+    POOLING_LAST: _ClassVar[Pooling]
+    POOLING_MEAN: _ClassVar[Pooling]
+    POOLING_FIRST: _ClassVar[Pooling]
+    POOLING_CLASSIFIER: _ClassVar[Pooling]
+POOLING_UNSPECIFIED: Pooling
+POOLING_LAST: Pooling
+POOLING_MEAN: Pooling
+POOLING_FIRST: Pooling
+POOLING_CLASSIFIER: Pooling
+
 class RouterFrame(_message.Message):
-    __slots__ = ("router_id", "node_id", "jobs", "cancels", "released", "proof")
+    __slots__ = ("router_id", "node_id", "jobs", "cancels", "released", "proof", "closed_sessions", "flushes")
     ROUTER_ID_FIELD_NUMBER: _ClassVar[int]
     NODE_ID_FIELD_NUMBER: _ClassVar[int]
     JOBS_FIELD_NUMBER: _ClassVar[int]
     CANCELS_FIELD_NUMBER: _ClassVar[int]
     RELEASED_FIELD_NUMBER: _ClassVar[int]
     PROOF_FIELD_NUMBER: _ClassVar[int]
+    CLOSED_SESSIONS_FIELD_NUMBER: _ClassVar[int]
+    FLUSHES_FIELD_NUMBER: _ClassVar[int]
     router_id: str
     node_id: str
     jobs: _containers.RepeatedCompositeFieldContainer[Job]
     cancels: _containers.RepeatedScalarFieldContainer[int]
     released: bool
     proof: _cluster_pb2.Proof
-    def __init__(self, router_id: _Optional[str] = ..., node_id: _Optional[str] = ..., jobs: _Optional[_Iterable[_Union[Job, _Mapping]]] = ..., cancels: _Optional[_Iterable[int]] = ..., released: _Optional[bool] = ..., proof: _Optional[_Union[_cluster_pb2.Proof, _Mapping]] = ...) -> None: ...
+    closed_sessions: _containers.RepeatedScalarFieldContainer[str]
+    flushes: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, router_id: _Optional[str] = ..., node_id: _Optional[str] = ..., jobs: _Optional[_Iterable[_Union[Job, _Mapping]]] = ..., cancels: _Optional[_Iterable[int]] = ..., released: _Optional[bool] = ..., proof: _Optional[_Union[_cluster_pb2.Proof, _Mapping]] = ..., closed_sessions: _Optional[_Iterable[str]] = ..., flushes: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Job(_message.Message):
-    __slots__ = ("attempt", "router_id", "tokens", "prompt_length", "max_length", "stop_token_ids", "sampling", "cache_namespace", "priority", "age_s", "timeout_s", "prefill")
+    __slots__ = ("attempt", "router_id", "tokens", "prompt_length", "max_length", "stop_token_ids", "sampling", "cache_namespace", "priority", "age_s", "timeout_s", "prefill", "readout", "input_embeds", "session", "second_segment")
     ATTEMPT_FIELD_NUMBER: _ClassVar[int]
     ROUTER_ID_FIELD_NUMBER: _ClassVar[int]
     TOKENS_FIELD_NUMBER: _ClassVar[int]
@@ -39,6 +56,10 @@ class Job(_message.Message):
     AGE_S_FIELD_NUMBER: _ClassVar[int]
     TIMEOUT_S_FIELD_NUMBER: _ClassVar[int]
     PREFILL_FIELD_NUMBER: _ClassVar[int]
+    READOUT_FIELD_NUMBER: _ClassVar[int]
+    INPUT_EMBEDS_FIELD_NUMBER: _ClassVar[int]
+    SESSION_FIELD_NUMBER: _ClassVar[int]
+    SECOND_SEGMENT_FIELD_NUMBER: _ClassVar[int]
     attempt: int
     router_id: str
     tokens: _containers.RepeatedScalarFieldContainer[int]
@@ -51,7 +72,37 @@ class Job(_message.Message):
     age_s: float
     timeout_s: float
     prefill: Peer
-    def __init__(self, attempt: _Optional[int] = ..., router_id: _Optional[str] = ..., tokens: _Optional[_Iterable[int]] = ..., prompt_length: _Optional[int] = ..., max_length: _Optional[int] = ..., stop_token_ids: _Optional[_Iterable[int]] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., cache_namespace: _Optional[str] = ..., priority: _Optional[int] = ..., age_s: _Optional[float] = ..., timeout_s: _Optional[float] = ..., prefill: _Optional[_Union[Peer, _Mapping]] = ...) -> None: ...
+    readout: Readout
+    input_embeds: bytes
+    session: str
+    second_segment: int
+    def __init__(self, attempt: _Optional[int] = ..., router_id: _Optional[str] = ..., tokens: _Optional[_Iterable[int]] = ..., prompt_length: _Optional[int] = ..., max_length: _Optional[int] = ..., stop_token_ids: _Optional[_Iterable[int]] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., cache_namespace: _Optional[str] = ..., priority: _Optional[int] = ..., age_s: _Optional[float] = ..., timeout_s: _Optional[float] = ..., prefill: _Optional[_Union[Peer, _Mapping]] = ..., readout: _Optional[_Union[Readout, _Mapping]] = ..., input_embeds: _Optional[bytes] = ..., session: _Optional[str] = ..., second_segment: _Optional[int] = ...) -> None: ...
+
+class Readout(_message.Message):
+    __slots__ = ("logprobs_from", "hidden_states", "pooling")
+    LOGPROBS_FROM_FIELD_NUMBER: _ClassVar[int]
+    HIDDEN_STATES_FIELD_NUMBER: _ClassVar[int]
+    POOLING_FIELD_NUMBER: _ClassVar[int]
+    logprobs_from: int
+    hidden_states: bool
+    pooling: Pooling
+    def __init__(self, logprobs_from: _Optional[int] = ..., hidden_states: _Optional[bool] = ..., pooling: _Optional[_Union[Pooling, str]] = ...) -> None: ...
+
+class PromptOutput(_message.Message):
+    __slots__ = ("logprobs", "top_tokens", "top_logprobs", "listed", "hidden_states", "pooled")
+    LOGPROBS_FIELD_NUMBER: _ClassVar[int]
+    TOP_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    TOP_LOGPROBS_FIELD_NUMBER: _ClassVar[int]
+    LISTED_FIELD_NUMBER: _ClassVar[int]
+    HIDDEN_STATES_FIELD_NUMBER: _ClassVar[int]
+    POOLED_FIELD_NUMBER: _ClassVar[int]
+    logprobs: _containers.RepeatedScalarFieldContainer[float]
+    top_tokens: _containers.RepeatedScalarFieldContainer[int]
+    top_logprobs: _containers.RepeatedScalarFieldContainer[float]
+    listed: _containers.RepeatedScalarFieldContainer[float]
+    hidden_states: bytes
+    pooled: _containers.RepeatedScalarFieldContainer[float]
+    def __init__(self, logprobs: _Optional[_Iterable[float]] = ..., top_tokens: _Optional[_Iterable[int]] = ..., top_logprobs: _Optional[_Iterable[float]] = ..., listed: _Optional[_Iterable[float]] = ..., hidden_states: _Optional[bytes] = ..., pooled: _Optional[_Iterable[float]] = ...) -> None: ...
 
 class Peer(_message.Message):
     __slots__ = ("id", "bootstrap_address")
@@ -62,7 +113,7 @@ class Peer(_message.Message):
     def __init__(self, id: _Optional[str] = ..., bootstrap_address: _Optional[str] = ...) -> None: ...
 
 class Sampling(_message.Message):
-    __slots__ = ("temperature", "top_p", "top_k", "min_p", "seed", "presence_penalty", "frequency_penalty", "repetition_penalty", "logprobs", "top_logprobs")
+    __slots__ = ("temperature", "top_p", "top_k", "min_p", "seed", "presence_penalty", "frequency_penalty", "repetition_penalty", "logprobs", "top_logprobs", "listed_tokens", "entropy", "hidden_states", "bias_tokens", "biases", "min_new_tokens", "grammar", "processor", "processor_params_json")
     TEMPERATURE_FIELD_NUMBER: _ClassVar[int]
     TOP_P_FIELD_NUMBER: _ClassVar[int]
     TOP_K_FIELD_NUMBER: _ClassVar[int]
@@ -73,6 +124,15 @@ class Sampling(_message.Message):
     REPETITION_PENALTY_FIELD_NUMBER: _ClassVar[int]
     LOGPROBS_FIELD_NUMBER: _ClassVar[int]
     TOP_LOGPROBS_FIELD_NUMBER: _ClassVar[int]
+    LISTED_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    ENTROPY_FIELD_NUMBER: _ClassVar[int]
+    HIDDEN_STATES_FIELD_NUMBER: _ClassVar[int]
+    BIAS_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    BIASES_FIELD_NUMBER: _ClassVar[int]
+    MIN_NEW_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    GRAMMAR_FIELD_NUMBER: _ClassVar[int]
+    PROCESSOR_FIELD_NUMBER: _ClassVar[int]
+    PROCESSOR_PARAMS_JSON_FIELD_NUMBER: _ClassVar[int]
     temperature: float
     top_p: float
     top_k: int
@@ -83,22 +143,49 @@ class Sampling(_message.Message):
     repetition_penalty: float
     logprobs: bool
     top_logprobs: int
-    def __init__(self, temperature: _Optional[float] = ..., top_p: _Optional[float] = ..., top_k: _Optional[int] = ..., min_p: _Optional[float] = ..., seed: _Optional[int] = ..., presence_penalty: _Optional[float] = ..., frequency_penalty: _Optional[float] = ..., repetition_penalty: _Optional[float] = ..., logprobs: _Optional[bool] = ..., top_logprobs: _Optional[int] = ...) -> None: ...
+    listed_tokens: _containers.RepeatedScalarFieldContainer[int]
+    entropy: bool
+    hidden_states: bool
+    bias_tokens: _containers.RepeatedScalarFieldContainer[int]
+    biases: _containers.RepeatedScalarFieldContainer[float]
+    min_new_tokens: int
+    grammar: Grammar
+    processor: str
+    processor_params_json: str
+    def __init__(self, temperature: _Optional[float] = ..., top_p: _Optional[float] = ..., top_k: _Optional[int] = ..., min_p: _Optional[float] = ..., seed: _Optional[int] = ..., presence_penalty: _Optional[float] = ..., frequency_penalty: _Optional[float] = ..., repetition_penalty: _Optional[float] = ..., logprobs: _Optional[bool] = ..., top_logprobs: _Optional[int] = ..., listed_tokens: _Optional[_Iterable[int]] = ..., entropy: _Optional[bool] = ..., hidden_states: _Optional[bool] = ..., bias_tokens: _Optional[_Iterable[int]] = ..., biases: _Optional[_Iterable[float]] = ..., min_new_tokens: _Optional[int] = ..., grammar: _Optional[_Union[Grammar, _Mapping]] = ..., processor: _Optional[str] = ..., processor_params_json: _Optional[str] = ...) -> None: ...
+
+class Grammar(_message.Message):
+    __slots__ = ("source", "end_tokens")
+    SOURCE_FIELD_NUMBER: _ClassVar[int]
+    END_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    source: str
+    end_tokens: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, source: _Optional[str] = ..., end_tokens: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class NodeFrame(_message.Message):
-    __slots__ = ("outputs", "failures", "member", "proof")
+    __slots__ = ("outputs", "failures", "member", "proof", "flushed")
     OUTPUTS_FIELD_NUMBER: _ClassVar[int]
     FAILURES_FIELD_NUMBER: _ClassVar[int]
     MEMBER_FIELD_NUMBER: _ClassVar[int]
     PROOF_FIELD_NUMBER: _ClassVar[int]
+    FLUSHED_FIELD_NUMBER: _ClassVar[int]
     outputs: _containers.RepeatedCompositeFieldContainer[Output]
     failures: _containers.RepeatedCompositeFieldContainer[Failure]
     member: _cluster_pb2.Member
     proof: _cluster_pb2.Proof
-    def __init__(self, outputs: _Optional[_Iterable[_Union[Output, _Mapping]]] = ..., failures: _Optional[_Iterable[_Union[Failure, _Mapping]]] = ..., member: _Optional[_Union[_cluster_pb2.Member, _Mapping]] = ..., proof: _Optional[_Union[_cluster_pb2.Proof, _Mapping]] = ...) -> None: ...
+    flushed: _containers.RepeatedCompositeFieldContainer[Flushed]
+    def __init__(self, outputs: _Optional[_Iterable[_Union[Output, _Mapping]]] = ..., failures: _Optional[_Iterable[_Union[Failure, _Mapping]]] = ..., member: _Optional[_Union[_cluster_pb2.Member, _Mapping]] = ..., proof: _Optional[_Union[_cluster_pb2.Proof, _Mapping]] = ..., flushed: _Optional[_Iterable[_Union[Flushed, _Mapping]]] = ...) -> None: ...
+
+class Flushed(_message.Message):
+    __slots__ = ("id", "pages")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    PAGES_FIELD_NUMBER: _ClassVar[int]
+    id: int
+    pages: int
+    def __init__(self, id: _Optional[int] = ..., pages: _Optional[int] = ...) -> None: ...
 
 class Output(_message.Message):
-    __slots__ = ("attempt", "position", "token", "logprob", "top_tokens", "top_logprobs", "finish", "cached_tokens")
+    __slots__ = ("attempt", "position", "token", "logprob", "top_tokens", "top_logprobs", "finish", "cached_tokens", "listed_logprobs", "entropy", "hidden_state", "prompt", "no_token", "retractions")
     ATTEMPT_FIELD_NUMBER: _ClassVar[int]
     POSITION_FIELD_NUMBER: _ClassVar[int]
     TOKEN_FIELD_NUMBER: _ClassVar[int]
@@ -107,6 +194,12 @@ class Output(_message.Message):
     TOP_LOGPROBS_FIELD_NUMBER: _ClassVar[int]
     FINISH_FIELD_NUMBER: _ClassVar[int]
     CACHED_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    LISTED_LOGPROBS_FIELD_NUMBER: _ClassVar[int]
+    ENTROPY_FIELD_NUMBER: _ClassVar[int]
+    HIDDEN_STATE_FIELD_NUMBER: _ClassVar[int]
+    PROMPT_FIELD_NUMBER: _ClassVar[int]
+    NO_TOKEN_FIELD_NUMBER: _ClassVar[int]
+    RETRACTIONS_FIELD_NUMBER: _ClassVar[int]
     attempt: int
     position: int
     token: int
@@ -115,7 +208,13 @@ class Output(_message.Message):
     top_logprobs: _containers.RepeatedScalarFieldContainer[float]
     finish: _inference_pb2.FinishReason
     cached_tokens: int
-    def __init__(self, attempt: _Optional[int] = ..., position: _Optional[int] = ..., token: _Optional[int] = ..., logprob: _Optional[float] = ..., top_tokens: _Optional[_Iterable[int]] = ..., top_logprobs: _Optional[_Iterable[float]] = ..., finish: _Optional[_Union[_inference_pb2.FinishReason, str]] = ..., cached_tokens: _Optional[int] = ...) -> None: ...
+    listed_logprobs: _containers.RepeatedScalarFieldContainer[float]
+    entropy: float
+    hidden_state: bytes
+    prompt: PromptOutput
+    no_token: bool
+    retractions: int
+    def __init__(self, attempt: _Optional[int] = ..., position: _Optional[int] = ..., token: _Optional[int] = ..., logprob: _Optional[float] = ..., top_tokens: _Optional[_Iterable[int]] = ..., top_logprobs: _Optional[_Iterable[float]] = ..., finish: _Optional[_Union[_inference_pb2.FinishReason, str]] = ..., cached_tokens: _Optional[int] = ..., listed_logprobs: _Optional[_Iterable[float]] = ..., entropy: _Optional[float] = ..., hidden_state: _Optional[bytes] = ..., prompt: _Optional[_Union[PromptOutput, _Mapping]] = ..., no_token: _Optional[bool] = ..., retractions: _Optional[int] = ...) -> None: ...
 
 class Failure(_message.Message):
     __slots__ = ("attempt", "cause", "message")
@@ -126,11 +225,13 @@ class Failure(_message.Message):
         CAUSE_HANDOFF: _ClassVar[Failure.Cause]
         CAUSE_REFUSED: _ClassVar[Failure.Cause]
         CAUSE_EXPIRED: _ClassVar[Failure.Cause]
+        CAUSE_INVALID: _ClassVar[Failure.Cause]
     CAUSE_UNSPECIFIED: Failure.Cause
     CAUSE_RETURNED: Failure.Cause
     CAUSE_HANDOFF: Failure.Cause
     CAUSE_REFUSED: Failure.Cause
     CAUSE_EXPIRED: Failure.Cause
+    CAUSE_INVALID: Failure.Cause
     ATTEMPT_FIELD_NUMBER: _ClassVar[int]
     CAUSE_FIELD_NUMBER: _ClassVar[int]
     MESSAGE_FIELD_NUMBER: _ClassVar[int]
