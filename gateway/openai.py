@@ -1,7 +1,7 @@
 """What OpenAI's chat and completions routes have in common."""
 
+import secrets
 import time
-import uuid
 from abc import abstractmethod
 from typing import Any, ClassVar
 
@@ -44,7 +44,7 @@ class OpenAIRequest(Sampling, kw_only=True):
     def generate_request(self, id_prefix: str, max_new_tokens: int | None) -> pb.GenerateRequest:
         # The reply's id is the rid, so that /abort_request takes it.
         return pb.GenerateRequest(
-            rid=self.rid or f"{id_prefix}-{uuid.uuid4().hex}",
+            rid=self.rid or f"{id_prefix}-{secrets.token_hex(16)}",
             model=self.model,
             sampling_params=self.sampling_params(max_new_tokens),
             cache_salt=self.cache_salt,

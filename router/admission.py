@@ -125,7 +125,7 @@ class Admission:
             request.on_error(RequestError("the router could not prepare the request", code=pb.ERROR_CODE_INTERNAL))
 
     def _read(self, message: pb.GenerateRequest, limits: Limits) -> tuple[Prepared, Reply]:
-        prepared = self._intake.prepare(message, limits)
+        prepared = self._intake.prepare_checked(message, limits)
         return prepared, Reply(self._intake.tokenizer, message, prepared)
 
     def _forget(self, on_end: Callable[[int], object], request: OpenRequest) -> None:

@@ -24,6 +24,8 @@ MAX_STOP_TOKEN_IDS = 1024
 MAX_MESSAGES = 10_000
 MAX_PROMPT_BYTES = 8 * 2**20
 MAX_PRIORITY = 100
+# Up to here, a loop is quicker than a call into numpy.
+FEW_TOKENS = 512
 
 
 @dataclass(frozen=True)
@@ -94,6 +96,10 @@ class Intake:
     def prepare(self, request: pb.GenerateRequest, limits: Limits) -> Prepared:
         """Checks everything, and tokenises. A long prompt takes a while, so call this in a thread."""
         self.check(request)
+        return self.prepare_checked(request, limits)
+
+    def prepare_checked(self, request: pb.GenerateRequest, limits: Limits) -> Prepared:
+        """The same, for a request that has passed `check`."""
         params, output_ids = request.sampling_params, request.resume.output_ids
         prompt = self._tokenize(request, limits)
         accepted = self._accept(request, len(prompt), limits)
@@ -123,7 +129,7 @@ class Intake:
         if request.HasField("input_ids"):
             ids = request.input_ids.ids
             # A list is much quicker to copy from, but one that will be refused is not worth its memory.
-            return np.asarray(ids).tolist() if len(ids) < limits.max_length else ids
+            return ids[:] if len(ids) < limits.max_length else ids
         assert self.tokenizer is not None
         is_chat = request.HasField("chat")
         text = self.tokenizer.render_chat(request.chat) if is_chat else request.text
@@ -227,11 +233,17 @@ def _check_size(field: str, size: int, limit: int, unit: str) -> None:
 def _check_token_ids(field: str, tokens: Sequence[int], vocab_size: int) -> None:
     if not tokens:
         return
-    ids = np.asarray(tokens)  # protobuf fills it in one copy, with no object for each id
-    for token in (int(ids.min()), int(ids.max())):
+    for token in _extremes(tokens):
         if not 0 <= token < vocab_size:
             message = f"token id {token} from {field} is outside the model's vocabulary, 0 to {vocab_size - 1}"
             raise RequestError(message, field)
+
+
+def _extremes(tokens: Sequence[int]) -> tuple[int, int]:
+    if len(tokens) <= FEW_TOKENS:
+        return min(tokens), max(tokens)
+    ids = np.asarray(tokens)  # protobuf fills it in one copy, with no object for each id
+    return int(ids.min()), int(ids.max())
 
 
 def _too_long(size: str, total_tokens: int, limits: Limits, field: str) -> RequestError:
