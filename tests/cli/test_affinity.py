@@ -8,6 +8,7 @@ import pytest
 from baton.cli import affinity
 from baton.cli.affinity import claim, own_cores
 from baton.cli.part import Part
+from baton.cluster.machine import gpu_count, gpu_pci_address
 
 
 @pytest.fixture
@@ -72,3 +73,12 @@ def test_a_part_starts_on_its_cpus_and_the_supervisor_stays_on_its_own():
         assert psutil.Process(part.pid).cpu_affinity() == [max(before)] and os.sched_getaffinity(0) == before
     finally:
         part.bury(0)
+
+
+@pytest.mark.gpu
+def test_a_gpus_address_is_the_one_that_torch_knows():
+    import torch
+
+    gpu = torch.cuda.get_device_properties(0)
+    assert gpu_pci_address(0) == f"{gpu.pci_domain_id:04x}:{gpu.pci_bus_id:02x}:{gpu.pci_device_id:02x}.0"
+    assert gpu_pci_address(gpu_count()) is None

@@ -18,7 +18,9 @@ def test_nodes_that_share_a_gpu_divide_it_and_say_so():
     machine = Machine(64, 512 * GIB, gpus=2)
     nodes = size_nodes(Settings(model=LLAMA_8B, decode=2), machine)
     assert [node.mem_fraction_static for node in nodes] == [0.405, None, 0.405]
-    assert describe_sizing(nodes, machine)[0].startswith("2 nodes share cuda:0")
+    shared, alone = describe_sizing(nodes, machine)
+    assert shared.startswith("2 nodes share cuda:0") and "--prefill 0" in shared and "--itl-target" in shared
+    assert "faster" not in alone
 
 
 def test_cpu_nodes_divide_the_cores_and_a_quarter_of_the_memory():
