@@ -64,6 +64,8 @@ class StepGraphs:
         stream.synchronize()
 
     def covers(self, plan: Plan) -> bool:
+        if plan.readings or plan.embedded:
+            return False
         return not plan.mixed or (
             len(plan.token_ids) <= max(self._sizes[True], default=0)
             and sum(span.end - span.start > 1 for span in plan.spans) <= MOST_PADDED_CHUNKS

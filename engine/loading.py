@@ -50,6 +50,8 @@ class LoadedModel:
     # The dtypes of the products and the pool, which two nodes must share.
     number_format: str
     stepper: Stepper
+    hidden_size: int
+    causal: bool = True
 
 
 def load_runner(settings: Settings, allocate_pool: AllocatePool, progress: Callable[[str], None]) -> LoadedModel:
@@ -125,6 +127,7 @@ def _load(settings: Settings, allocate_pool: AllocatePool, progress: Callable[[s
         row_multiple=MIXED_ROW_MULTIPLE if builder.graph_tokens else 1,
         number_format=_number_format(weights, pool_dtype),
         stepper=stepper,
+        hidden_size=architecture.hidden_size,
     )
 
 

@@ -1,17 +1,20 @@
 """Runs the scheduler's plans on a model. Neither runner makes its caller wait before it asks for a step's tokens."""
 
 from array import array
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
+from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from baton.engine.core.plan import Plan, Sampled, Span
 from baton.engine.core.sequence import Sequence
 from baton.engine.graphs import StepGraphs
-from baton.engine.sampler import SampledStep, Sampler
+from baton.engine.readout import Finish, Readouts
+from baton.engine.sampler import Sampler
 from baton.engine.stream_watcher import StreamWatcher
 from baton.kernels.attention_work import MOST_PADDED_CHUNKS
 from baton.kernels.batch import Batch, BatchBuilder
@@ -23,6 +26,13 @@ WARM_HEAD_ROWS = 256
 Stored = Callable[[int], None]
 
 
+class Forward(NamedTuple):
+    """What a forward pass leaves for sampling."""
+
+    logits: Tensor
+    finish: Finish | None = None
+
+
 class Stepper:
     """The parts of a step that are the same on every device."""
 
@@ -32,6 +42,7 @@ class Stepper:
         self.builder = builder
         self.sampler = sampler
         self.max_rows = max_rows
+        self._readouts = Readouts(self.head, sampler)
         # The tokens that the previous step sampled, at an address that graphs can keep.
         self._previous = torch.zeros(max_rows, dtype=torch.int32, device=pool.device)
         pool[:, 0].zero_()  # warming up reads this page
@@ -40,24 +51,52 @@ class Stepper:
         """Copies all that the forward pass needs. `extra` holds the token ids, then the rows that sample."""
         return self.builder.build(plan.spans, plan.token_ids + plan.sampling_rows())
 
-    def hidden(self, batch: Batch, rows: Tensor | None = None, stored: Stored | None = None) -> Tensor:
+    def hidden(
+        self,
+        batch: Batch,
+        rows: Tensor | None = None,
+        stored: Stored | None = None,
+        given: Iterable[tuple[int, Tensor]] = (),
+    ) -> Tensor:
         """`stored` hears how many layers' KV writes have been queued, after each layer."""
         ids = batch.extra[: len(batch.positions)]
         ids = torch.where(ids < 0, self._previous.index_select(0, ~ids.clamp(max=-1)), ids)
-        return self.model.forward(ids, batch, self.pool, (lambda layer: stored(layer + 1)) if stored else None, rows)
+        return self.model.forward(
+            ids, batch, self.pool, (lambda layer: stored(layer + 1)) if stored else None, rows, given
+        )
 
     @torch.inference_mode()
-    def logits(self, batch: Batch, stored: Stored | None = None) -> Tensor:
-        return self.head(self.hidden(batch, batch.extra[len(batch.positions) :], stored))
+    def forward(self, plan: Plan, batch: Batch, stored: Stored | None = None) -> Forward:
+        rows = batch.extra[len(batch.positions) :]
+        given = [(row, _embeddings(span).to(self.pool.device, non_blocking=True)) for row, span in plan.embedded]
+        if not plan.readings:
+            return self.conclude(plan, self.hidden(batch, rows, stored, given))
+        hidden = self.hidden(batch, None, stored, given)
+        self._readouts.read_prompts(plan, hidden)
+        return self.conclude(plan, hidden.index_select(0, rows))
+
+    def conclude(self, plan: Plan, hidden: Tensor) -> Forward:
+        """`hidden` has the rows that sample."""
+        return Forward(
+            self.head(hidden), self._readouts.send(plan, hidden) if plan.readings or plan.hidden_rows else None
+        )
 
     def head(self, hidden: Tensor) -> Tensor:
         return self.model.logits(hidden) if len(hidden) else hidden.new_empty(0, self.sampler.vocab_size)
 
     @torch.inference_mode()
-    def sample(self, logits: Tensor, spans: list[Span]) -> SampledStep:
-        step = self.sampler.sample(logits, spans)
+    def sample(self, forward: Forward, spans: list[Span]) -> Callable[[], list[Sampled]]:
+        step = self.sampler.sample(forward.logits, spans)
         self._previous[: len(spans)].copy_(step.tokens)
-        return step
+        finish = forward.finish
+        return step.wait if finish is None else lambda: finish(step.wait())
+
+
+def _embeddings(span: Span) -> Tensor:
+    """Those that the request gave for the span's part of the prompt."""
+    sequence = span.sequence
+    values = np.frombuffer(sequence.input_embeds, "<f4").reshape(sequence.prompt_length, -1)
+    return torch.tensor(values[span.start : span.end])
 
 
 class GpuRunner:
@@ -65,7 +104,7 @@ class GpuRunner:
 
     def __init__(self, stepper: Stepper, context_length: int, max_tokens: int) -> None:
         self._stepper = stepper
-        self._logits: Tensor | None = None
+        self._forward: Forward | None = None
         self._watcher = StreamWatcher(stepper.pool.device)
         with torch.inference_mode():
             self._graphs = StepGraphs(stepper.hidden, stepper.builder, stepper.max_rows, max_tokens)
@@ -91,14 +130,14 @@ class GpuRunner:
             hidden = self._graphs.replay(plan)
             if stored:
                 stored(len(self._stepper.pool))
-            self._logits = self._stepper.head(hidden)
+            self._forward = self._stepper.conclude(plan, hidden)
         else:
-            self._logits = self._stepper.logits(self._stepper.pack(plan), stored)
+            self._forward = self._stepper.forward(plan, self._stepper.pack(plan), stored)
 
     def sample(self, plan: Plan) -> Callable[[], list[Sampled]]:
-        logits, self._logits = self._logits, None
-        assert logits is not None, "sample follows forward"
-        return self._stepper.sample(logits, plan.sampling).wait
+        forward, self._forward = self._forward, None
+        assert forward is not None, "sample follows forward"
+        return self._stepper.sample(forward, plan.sampling)
 
 
 class CpuRunner:
@@ -106,7 +145,7 @@ class CpuRunner:
 
     def __init__(self, stepper: Stepper, threads: int) -> None:
         self._stepper = stepper
-        self._logits: Future[Tensor] | None = None
+        self._forward: Future[Forward] | None = None
         # The count of compute threads is a setting of the thread that launches the work.
         self._worker = ThreadPoolExecutor(1, "baton-step", initializer=torch.set_num_threads, initargs=(threads,))
         plan = _blank_plan([(0, 1)])
@@ -114,12 +153,12 @@ class CpuRunner:
         self.sample(plan)()
 
     def forward(self, plan: Plan) -> None:
-        self._logits = self._worker.submit(self._stepper.logits, self._stepper.pack(plan), plan.stored)
+        self._forward = self._worker.submit(self._stepper.forward, plan, self._stepper.pack(plan), plan.stored)
 
     def sample(self, plan: Plan) -> Callable[[], list[Sampled]]:
-        logits, self._logits, spans = self._logits, None, list(plan.sampling)
-        assert logits is not None, "sample follows forward"
-        return self._worker.submit(lambda: self._stepper.sample(logits.result(), spans).wait()).result
+        forward, self._forward, spans = self._forward, None, list(plan.sampling)
+        assert forward is not None, "sample follows forward"
+        return self._worker.submit(lambda: self._stepper.sample(forward.result(), spans)()).result
 
 
 def warm_up_plans(context_length: int, max_tokens: int, max_rows: int) -> Iterator[Plan]:

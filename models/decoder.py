@@ -1,6 +1,6 @@
 """The dense decoder of Llama and its relatives: RMSNorm, grouped attention with rotary positions, and a gated MLP."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -102,8 +102,11 @@ class Decoder:
         pool: Tensor,
         stored: Callable[[int], None] | None = None,
         rows: Tensor | None = None,
+        given: Iterable[tuple[int, Tensor]] = (),
     ) -> Tensor:
         x, residual = self.embedding.index_select(0, token_ids), None  # [tokens, hidden]
+        for row, embeddings in given:
+            x[row : row + len(embeddings)] = embeddings
         for layer, (block, cache) in enumerate(zip(self.blocks, pool.unbind(), strict=True)):
             q, residual = block.store(x, residual, batch, cache)
             if stored:

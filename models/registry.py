@@ -1,6 +1,6 @@
 """The architectures that Baton serves, and what the engine needs of one. A new one is a file and a row here."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Protocol
 
 import torch
@@ -22,10 +22,12 @@ class Model(Protocol):
         pool: torch.Tensor,
         stored: Callable[[int], None] | None = None,
         rows: torch.Tensor | None = None,
+        given: Iterable[tuple[int, torch.Tensor]] = (),
     ) -> torch.Tensor:
         """Writes the tokens' KV into the pool, and returns the final hidden states of `rows`, or of every token.
 
-        `stored(layer)` is called as soon as the write of that layer's KV is queued.
+        `stored(layer)` is called as soon as the write of that layer's KV is queued. Each of `given` is a first
+        row, and the embeddings that replace the tokens' own from there on.
         """
 
     def logits(self, hidden: torch.Tensor) -> torch.Tensor:
@@ -39,6 +41,8 @@ class Architecture(Protocol):
     def vocab_size(self) -> int: ...
     @property
     def max_positions(self) -> int: ...
+    @property
+    def hidden_size(self) -> int: ...
     @property
     def layers(self) -> int: ...
     @property

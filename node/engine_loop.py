@@ -51,7 +51,9 @@ def run_engine(launch: Launch, receive: Callable[[], bytes], report: Callable[[E
     bootstrap = Bootstrap(greeter, allowed, memory.describe(model.pool), inbox.put)
     pool = PagePool(model.pool.shape[1], settings.page_size)
     pacer = Pacer(settings.itl_target / 1000, model.row_multiple) if settings.itl_target else None
-    engine = Engine(Scheduler(pool, model.chunk_tokens, settings.max_running_requests, pacer), model.runner)
+    engine = Engine(
+        Scheduler(pool, model.chunk_tokens, settings.max_running_requests, pacer, model.causal), model.runner
+    )
     worker = Worker(engine, model.context_length, memory.leases, bootstrap.landings, bootstrap.dial, len(model.pool))
 
     def read_commands() -> None:
@@ -111,6 +113,7 @@ def _capacity(settings: Settings, model: LoadedModel, bootstrap_address: str) ->
         ranks=1,
         computes_prompts=settings.local_prefill != "never",
         device=f"{pool.device} ({device_kind})" if pool.is_cuda else "cpu",
+        hidden_size=model.hidden_size,
         weight_bytes=model.weight_bytes,
         kv_bytes_per_token=pool[:, 0].nbytes // settings.page_size,
     )

@@ -12,6 +12,8 @@ from baton.proto.cluster_pb2 import Member
 from baton.proto.node_pb2 import EngineCommand, EngineReport, NodeFrame, RouterFrame
 from baton.proto.node_pb2_grpc import NodeServicer
 
+LARGE_FRAME_BYTES = 1 << 20
+BYTES_PER_WEIGHT = 256
 GREETING_TIMEOUT_S = 10.0
 
 
@@ -44,8 +46,15 @@ class NodeService(NodeServicer):
 
     def relay(self, report: EngineReport) -> None:
         for router_id, frame in report.frames.items():
-            if (stream := self._streams.get(router_id)) is not None:
-                stream.message(len(frame.outputs)).MergeFrom(frame)
+            if (stream := self._streams.get(router_id)) is None:
+                continue
+            size = frame.ByteSize()
+            if size > LARGE_FRAME_BYTES:  # several prompts' reports together could pass gRPC's limit
+                for output in frame.outputs:
+                    stream.message(1 + output.ByteSize() // BYTES_PER_WEIGHT).outputs.append(output)
+                frame.ClearField("outputs")
+                size = 0
+            stream.message(max(len(frame.outputs), size // BYTES_PER_WEIGHT)).MergeFrom(frame)
 
     def broadcast(self, member: Member) -> None:
         self._member = member
@@ -74,6 +83,7 @@ class NodeService(NodeServicer):
                 break
             command = EngineCommand()
             command.frame.CopyFrom(frame)  # twice as quick as the constructor, for a long prompt
+            command.frame.router_id = router_id
             self._command(command)
             if frame.released:
                 self.holders.discard(router_id)

@@ -8,7 +8,7 @@ from baton.bootstrap.room import Delivery, Link, LinkDown, Room
 from baton.decode.receiver import Receiver
 from baton.engine.core.outbox import Outbox
 from baton.engine.core.plan import Plan
-from baton.engine.core.sequence import Sequence
+from baton.engine.core.sequence import Guide, Sequence
 from baton.engine.engine import Engine
 from baton.prefill.sender import Sender
 from baton.proto.cluster_pb2 import Load
@@ -30,13 +30,18 @@ class Worker:
         landings: Landings,
         dial: Callable[[Peer], Link],
         layers: int = 0,
+        new_guide: Callable[[Job], Guide] | None = None,
     ) -> None:
-        """With the pool's count of `layers`, pages travel layer by layer. Without, they wait for their step's end."""
+        """With the pool's count of `layers`, pages travel layer by layer. Without, they wait for their step's end.
+
+        `new_guide` starts to compile a job's grammar, and must cause another `step` once it has.
+        """
+        self._new_guide = new_guide
         self.engine = engine
         self._scheduler = engine.scheduler
         self._context_length = context_length
         self._outbox = Outbox()
-        self.sender = Sender(self._scheduler, leases, self._refusal, layers)
+        self.sender = Sender(self._scheduler, leases, self._check_in, layers)
         self.receiver = Receiver(self._scheduler, self._outbox, landings, dial, layers)
         self._draining = False
         self._next_expiry = self._next_room_expiry = 0.0
@@ -57,6 +62,10 @@ class Worker:
             if self.sender.serves(span.sequence):
                 self.sender.send_pages(span, now)
         for sequence, sampled in finished.tokens:
+            if sampled.error:
+                self._outbox.fail(sequence.job, Failure.CAUSE_INVALID, sampled.error)
+                self.sender.close(sequence.attempt, Failure.CAUSE_INVALID, sampled.error)
+                continue
             output = self._outbox.emit(sequence, sampled)
             if self.sender.serves(sequence):
                 self.sender.commit(sequence, output, now)
@@ -83,7 +92,12 @@ class Worker:
             self._submit(job, now)
         for attempt in command.frame.cancels:
             self._cancel(attempt)
+        if closed := {(command.frame.router_id, name) for name in command.frame.closed_sessions}:
+            self._scheduler.close_sessions(closed.__contains__)
+        for flush_id in command.frame.flushes:
+            self._outbox.confirm_flush(command.frame.router_id, flush_id, self._scheduler.pool.flush())
         if command.detach:
+            self._scheduler.close_sessions(lambda session: session[0] == command.detach)
             for sequence in list(self._scheduler.sequences.values()):
                 if sequence.job.router_id == command.detach:
                     self._cancel(sequence.attempt)
@@ -91,12 +105,13 @@ class Worker:
 
     def _submit(self, job: Job, now: float) -> None:
         sequence = Sequence(job, now, remote=job.HasField("prefill"))
-        if (refusal := self._refusal(sequence)) is not None:
+        if (refusal := self._check_in(sequence)) is not None:
             self._outbox.fail(job, refusal.cause, refusal.message)
         elif job.attempt not in self._scheduler.sequences:
             self._scheduler.submit(sequence)
 
-    def _refusal(self, sequence: Sequence) -> Failure | None:
+    def _check_in(self, sequence: Sequence) -> Failure | None:
+        """Says why a new sequence cannot run here, or else gives it its grammar."""
         pool = self._scheduler.pool
         limit = min(self._context_length, pool.total_pages * pool.page_size)
         # The last token is sampled but never computed, so it needs no position.
@@ -105,6 +120,12 @@ class Worker:
                 f"{len(sequence.tokens)} tokens cannot grow to {sequence.target_length} on a node that holds {limit}"
             )
             return Failure(cause=Failure.CAUSE_REFUSED, message=message)
+        if sequence.wants_no_token and (sequence.remote or sequence.for_peer):
+            return Failure(cause=Failure.CAUSE_REFUSED, message="a job that wants no token has nothing to hand off")
+        if sequence.sampling.HasField("grammar"):
+            if self._new_guide is None:
+                return Failure(cause=Failure.CAUSE_REFUSED, message="this node serves no grammars")
+            sequence.guide = self._new_guide(sequence.job)
         return None
 
     def _cancel(self, attempt: int) -> None:

@@ -10,18 +10,30 @@ class Outbox:
         self._report = EngineReport()
 
     def emit(self, sequence: Sequence, sampled: Sampled) -> Output:
-        """Reports the token that was just appended to `sequence`."""
-        output = self._report.frames[sequence.job.router_id].outputs.add(
+        """Reports the tokens that were just appended to `sequence`, and returns the last one's report."""
+        outputs, position = self._report.frames[sequence.job.router_id].outputs, len(sequence.tokens) - 1
+        output = outputs.add(
             attempt=sequence.attempt,
-            position=len(sequence.tokens) - 1,
+            position=position - len(sampled.forced),
             token=sampled.token,
-            finish=sequence.finish_reason(),
             cached_tokens=sequence.cached_tokens,
+            retractions=sequence.retractions,
         )
         if sequence.sampling.logprobs:
             output.logprob = sampled.logprob
             output.top_tokens.extend(sampled.top_tokens)
             output.top_logprobs.extend(sampled.top_logprobs)
+            output.listed_logprobs.extend(sampled.listed_logprobs)
+        if sampled.entropy or sampled.hidden_state:
+            output.entropy, output.hidden_state = sampled.entropy, sampled.hidden_state
+        if sampled.prompt is not None:
+            output.prompt.CopyFrom(sampled.prompt)
+        for token in sampled.forced:
+            output = outputs.add(
+                attempt=sequence.attempt, position=output.position + 1, token=token, retractions=sequence.retractions
+            )
+        if reason := sequence.finish_reason():
+            output.finish, output.no_token = reason, sequence.wants_no_token
         return output
 
     def relay(self, job: Job, output: Output) -> None:
@@ -30,6 +42,9 @@ class Outbox:
 
     def fail(self, job: Job, cause: Failure.Cause, message: str) -> None:
         self._report.frames[job.router_id].failures.add(attempt=job.attempt, cause=cause, message=message)
+
+    def confirm_flush(self, router_id: str, flush_id: int, pages: int) -> None:
+        self._report.frames[router_id].flushed.add(id=flush_id, pages=pages)
 
     def take(self) -> EngineReport:
         report, self._report = self._report, EngineReport()

@@ -39,7 +39,7 @@ class PagePool:
     def retain(self, pages: Iterable[int]) -> None:
         for page in pages:
             if not self._references[page]:
-                del self.cache.idle[page]
+                self.cache.unpark(page)
             self._references[page] += 1
 
     def release(self, pages: Sequence[int]) -> None:
@@ -50,9 +50,15 @@ class PagePool:
             if self._references[page]:
                 continue
             if page in self.cache:
-                self.cache.idle[page] = None
+                self.cache.park(page)
             else:
                 self._free.append(page)
+
+    def flush(self) -> int:
+        """Forgets every prefix, and returns how many pages that frees. Pages in use stay with their holders."""
+        idle, self.cache = self.cache.idle, PrefixCache()
+        self._free += sorted(idle, reverse=True)
+        return len(idle)
 
     def check(self, held: Iterable[int]) -> None:
         """Asserts that the books balance, given every reference that anybody holds."""

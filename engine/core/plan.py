@@ -7,6 +7,7 @@ from itertools import accumulate
 from typing import NamedTuple, Protocol
 
 from baton.engine.core.sequence import Sequence
+from baton.proto.node_pb2 import PromptOutput
 
 
 class Span(NamedTuple):
@@ -29,6 +30,11 @@ class Plan:
     token_ids: "array[int]" = field(default_factory=lambda: array("i"))
     # The spans that sample, in row order.
     sampling: list[Span] = field(default_factory=list)
+    # With their first rows: the spans whose hidden states a readout needs, and those whose embeddings are given.
+    readings: list[tuple[int, Span]] = field(default_factory=list)
+    embedded: list[tuple[int, Span]] = field(default_factory=list)
+    # Where in `sampling` the spans are that report their hidden state.
+    hidden_rows: list[int] = field(default_factory=list)
 
     # These are not for the runner.
     number: int = 0
@@ -56,6 +62,14 @@ class Sampled(NamedTuple):
     logprob: float = 0.0
     top_tokens: tuple[int, ...] = ()
     top_logprobs: tuple[float, ...] = ()
+    listed_logprobs: tuple[float, ...] = ()
+    entropy: float = 0.0
+    hidden_state: bytes = b""
+    prompt: PromptOutput | None = None
+    # Why the request's own grammar or processor failed. There is no token then.
+    error: str = ""
+    # From the scheduler: the tokens that a grammar forced after this one.
+    forced: tuple[int, ...] = ()
 
 
 class Runner(Protocol):
@@ -67,5 +81,6 @@ class Runner(Protocol):
     def sample(self, plan: Plan) -> Callable[[], list[Sampled]]:
         """Starts sampling, now that each sequence's `tokens` reach its span's end, and returns at once.
 
+        A row's result is dropped if its sequence has ended, or if forced tokens have taken it past the span's end.
         The result waits until the whole step has run, and gives one entry for each of `plan.sampling`.
         """

@@ -9,6 +9,9 @@ from collections import OrderedDict
 from collections.abc import Iterable
 from hashlib import sha256
 
+# A router's id, and its name for the session.
+SessionKey = tuple[str, str]
+
 
 def extend_keys(keys: list[bytes], tokens: "array[int]", namespace: str, page_size: int, page_count: int) -> None:
     """Grows `keys` to cover the first `page_count` pages of `tokens`."""
@@ -23,6 +26,10 @@ class PrefixCache:
         self._key_of: dict[int, bytes] = {}
         # Cached pages that nobody holds, least recently used first.
         self.idle: OrderedDict[int, None] = OrderedDict()
+        # Those of them that no session keeps, which are evicted first.
+        self._spare: OrderedDict[int, None] = OrderedDict()
+        self._keepers: dict[int, set[SessionKey]] = {}
+        self.kept: dict[SessionKey, set[int]] = {}
 
     def __contains__(self, page: int) -> bool:
         return page in self._key_of
@@ -42,7 +49,37 @@ class PrefixCache:
             self._page_of[key] = page
             self._key_of[page] = key
 
+    def park(self, page: int) -> None:
+        """Its last holder has let it go."""
+        self.idle[page] = None
+        if page not in self._keepers:
+            self._spare[page] = None
+
+    def unpark(self, page: int) -> None:
+        del self.idle[page]
+        self._spare.pop(page, None)
+
     def evict(self) -> int:
-        page, _ = self.idle.popitem(last=False)
+        page = next(iter(self._spare or self.idle))
+        self.unpark(page)
         del self._page_of[self._key_of.pop(page)]
+        for session in self._keepers.pop(page, ()):
+            self.kept[session].remove(page)
+            if not self.kept[session]:
+                del self.kept[session]
         return page
+
+    def keep(self, session: SessionKey, pages: Iterable[int]) -> None:
+        """These cached pages are evicted only when no other is left."""
+        for page in pages:
+            self.kept.setdefault(session, set()).add(page)
+            self._keepers.setdefault(page, set()).add(session)
+            self._spare.pop(page, None)
+
+    def stop_keeping(self, session: SessionKey) -> None:
+        for page in sorted(self.kept.pop(session, ()), reverse=True):
+            self._keepers[page].remove(session)
+            if not self._keepers[page]:
+                del self._keepers[page]
+                if page in self.idle:
+                    self._spare[page] = None

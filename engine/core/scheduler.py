@@ -10,21 +10,25 @@ Step n+1 is planned before step n's tokens are known, so `computed` counts work 
 import math
 from array import array
 from bisect import bisect_left, insort
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from operator import attrgetter
 
 from baton.engine.core.pacing import Budget, Pacer
 from baton.engine.core.page_pool import PagePool
 from baton.engine.core.plan import Plan, Sampled, Span
-from baton.engine.core.prefix_cache import extend_keys
-from baton.engine.core.sequence import Sequence, Status
+from baton.engine.core.prefix_cache import SessionKey, extend_keys
+from baton.engine.core.sequence import Guide, Sequence, Status
 from baton.proto.cluster_pb2 import Load
 
 _rank = attrgetter("rank")
 
 
 class Scheduler:
-    def __init__(self, pool: PagePool, chunk_tokens: int, max_running: int, pacer: Pacer | None = None) -> None:
+    def __init__(
+        self, pool: PagePool, chunk_tokens: int, max_running: int, pacer: Pacer | None = None, causal: bool = True
+    ) -> None:
+        """Unless the model is `causal`, each token depends on all the others, so no prompt is cut or cached."""
+        self._causal = causal
         self.pool = pool
         self.sequences: dict[int, Sequence] = {}
         self._chunk_tokens = chunk_tokens
@@ -60,8 +64,17 @@ class Scheduler:
         if sequence := self.sequences.pop(attempt, None):
             self._withdraw(sequence)
             sequence.status = Status.ENDED
+            if sequence.session:
+                self.pool.cache.keep(sequence.session, self.pool.cache.match(sequence.page_keys))
             if sequence.deadline < math.inf:
                 del self._deadlines[bisect_left(self._deadlines, (sequence.deadline, attempt))]
+
+    def close_sessions(self, closed: Callable[[SessionKey], bool]) -> None:
+        for sequence in self.sequences.values():
+            if sequence.session and closed(sequence.session):
+                sequence.session = None
+        for session in list(filter(closed, self.pool.cache.kept)):
+            self.pool.cache.stop_keeping(session)
 
     def expired(self, now: float) -> list[Sequence]:
         """Those whose deadline has passed. The caller ends them."""
@@ -74,6 +87,7 @@ class Scheduler:
         sequence.computed = len(sequence.tokens)
         sequence.status = Status.RUNNING
         sequence.remote = False
+        self._publish(sequence)  # other choices of the same prompt may be admitted before this one steps
         self._append(sequence, first_token)
 
     def plan(self, now: float) -> Plan:
@@ -109,10 +123,16 @@ class Scheduler:
             sequence = span.sequence
             if sequence.last_step == plan.number:
                 sequence.pending_row = None
-            if sequence.status is not Status.ENDED:
+            if sequence.status is Status.ENDED or len(sequence.tokens) > span.end:
+                continue
+            if sampled.error:
+                self.end(sequence.attempt)
+            else:
                 self._append(sequence, sampled.token)
-                emitted.append((sequence, sampled))
-        self._tokens_generated += len(emitted)
+                if sequence.guide and sequence.may_jump:
+                    sampled = sampled._replace(forced=self._jump(sequence, sequence.guide))
+                self._tokens_generated += 1 + len(sampled.forced)
+            emitted.append((sequence, sampled))
         return emitted
 
     def load(self) -> Load:
@@ -142,7 +162,7 @@ class Scheduler:
         """Gives a page to each sequence whose next token needs one, best rank first. False if some got none."""
         page_size = self.pool.page_size
         for sequence in self._admitted:
-            if len(sequence.pages) * page_size < sequence.length < sequence.target_length:
+            while len(sequence.pages) * page_size < sequence.length < sequence.target_length:
                 if not self.pool.available:
                     return False
                 sequence.pages.append(self.pool.allocate())
@@ -169,13 +189,15 @@ class Scheduler:
             self._withdraw(sequence)
             self._enqueue(sequence)
             self._retractions += 1
+            sequence.retractions += 1
 
     def _admit_waiting(self, plan: Plan, budget: Budget, before: Sequence | None = None) -> None:
         """Stops at the first that does not fit, so that none is overtaken for ever."""
         spare_pages = self._spare_pages()
         while self._waiting and (before is None or self._waiting[0].rank < before.rank):
             sequence = self._waiting[0]
-            if not (budget.tokens or sequence.remote) or (hits := self._room_for(sequence, spare_pages)) is None:
+            least_tokens = 0 if sequence.remote else 1 if self._causal else len(sequence.tokens)
+            if budget.tokens < least_tokens or (hits := self._room_for(sequence, spare_pages)) is None:
                 break
             self._withdraw(sequence)
             insort(self._admitted, sequence, key=_rank)
@@ -200,7 +222,7 @@ class Scheduler:
         if len(self._admitted) >= self._max_running:
             return None
         # The last token is always computed, since sampling needs its logits.
-        reusable_pages = (len(sequence.tokens) - 1) // self.pool.page_size
+        reusable_pages = (sequence.first_read if sequence.unread else len(sequence.tokens) - 1) // self.pool.page_size
         hits = self.pool.cache.match(self._keys(sequence, reusable_pages)[:reusable_pages])
         fits = self._pages_to_start(sequence) - len(hits) + spare_pages <= self.pool.available_beside(hits)
         return hits if fits else None
@@ -220,29 +242,53 @@ class Scheduler:
         start, length = sequence.computed, sequence.length
         if length >= sequence.target_length or length > len(sequence.pages) * self.pool.page_size:
             return
-        end = length if length - start == 1 else start + budget.take(start, length - start)
+        if sequence.guide and not sequence.guide.ready:
+            end = start + budget.take(start, length - 1 - start)
+        else:
+            end = length if length - start == 1 else start + budget.take(start, length - start)
         if end == start:
             return
 
+        span = Span(sequence, start, end, sequence.pages, end == length)
+        if start < sequence.prompt_length:
+            self._add_prompt_work(span, plan)
         if sequence.pending_row is None:
             plan.token_ids += sequence.tokens[start:end]
         else:
             plan.token_ids.append(~sequence.pending_row)
-        span = Span(sequence, start, end, sequence.pages, end == length)
         plan.spans.append(span)
         if span.samples:
+            if sequence.reports_hidden_states:
+                plan.hidden_rows.append(len(plan.sampling))
             sequence.pending_row = len(plan.sampling)
             plan.sampling.append(span)
         sequence.computed = end
         sequence.last_step = plan.number
-        if start < sequence.prompt_length:
-            self._prompt_tokens_computed += min(end, sequence.prompt_length) - start
         self._publish(sequence)
+
+    def _add_prompt_work(self, span: Span, plan: Plan) -> None:
+        sequence = span.sequence
+        self._prompt_tokens_computed += min(span.end, sequence.prompt_length) - span.start
+        if sequence.unread and span.end > sequence.first_read:
+            plan.readings.append((len(plan.token_ids), span))
+        if sequence.input_embeds:
+            plan.embedded.append((len(plan.token_ids), span))
+
+    def _jump(self, sequence: Sequence, guide: Guide) -> tuple[int, ...]:
+        """Appends the tokens that must follow. The step in flight is sampling the first, so one alone gains nothing."""
+        length = len(sequence.tokens)
+        forced = guide.forced(sequence.tokens) if sequence.status is Status.RUNNING else []
+        for token in forced if len(forced) > 1 else ():
+            sequence.pending_row = None
+            self._append(sequence, token)
+            if sequence.status is Status.ENDED:
+                break
+        return tuple(sequence.tokens[length:])
 
     def _publish(self, sequence: Sequence) -> None:
         """Offers full pages to the cache as soon as they are planned: whoever reads them runs no earlier."""
         full_pages = min(sequence.computed, len(sequence.tokens)) // self.pool.page_size
-        if full_pages > sequence.published_pages:
+        if full_pages > sequence.published_pages and self._causal:
             keys = self._keys(sequence, full_pages)
             for index in range(sequence.published_pages, full_pages):
                 self.pool.cache.insert(keys[index], sequence.pages[index])
