@@ -65,6 +65,14 @@ class Settings:
     served_model_name: str | None = flag(None, ROUTER | CHAT | BENCH, "The name that requests use; MODEL if unset.")
     max_queued_requests: int = flag(1024, ROUTER, "Requests that may wait; more get 503.", min=0)
     node_wait_timeout: float = flag(60.0, ROUTER, "Seconds that a request waits for a node before its 503.", min=0)
+    chat_template: str | None = flag(None, ROUTER, "A built-in name, or a .jinja or .json file; the model's if unset.")
+    completion_template: str | None = flag(None, ROUTER, "A built-in name or .json file of a fill-in-the-middle form.")
+    tool_call_parser: str = flag("auto", ROUTER, "hermes, llama3 or mistral; auto tells by the chat template.")
+    reasoning_parser: str = flag("auto", ROUTER, "How the model marks reasoning; auto tells by the chat template.")
+    preferred_sampling_params: str = flag("{}", ROUTER, "A JSON object of values for what a request leaves unset.")
+    session_timeout: float = flag(600.0, ROUTER, "Idle seconds after which a session ends, unless it asks.", min=0.001)
+    is_embedding: bool = flag(False, ROUTER | NODE, "Serve a decoder model's embeddings, and generate nothing.")
+    logit_processors: str | None = flag(None, NODE, "NAME=MODULE:ATTRIBUTE[,...]: processors that requests may name.")
 
     device: str = flag("auto", NODE, "auto, cpu, cuda or cuda:N.")
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = flag(

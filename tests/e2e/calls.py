@@ -8,6 +8,7 @@ import httpx
 import torch
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+ADMIN_KEY = "admin-key-of-the-tests"
 LLAMA_8B_SHAPE = Path(__file__).parents[2] / "bench/shapes/llama-3.1-8b"
 
 # One connection for each request, so that none is kept to a gateway that a test has replaced.

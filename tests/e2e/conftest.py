@@ -1,7 +1,9 @@
 import pytest
 
+from tests.e2e.calls import ADMIN_KEY, SMOLLM
 from tests.models.tiny import tiny_model
 from tests.router.text_models import write_model
+from tests.running import running_cluster
 
 
 @pytest.fixture(scope="session")
@@ -10,3 +12,19 @@ def tiny_text_model(tmp_path_factory):
     folder = write_model("qwen2", tmp_path_factory.mktemp("tiny-text"))
     tiny_model("qwen2", folder, vocab_size=256)
     return folder
+
+
+@pytest.fixture(scope="session")
+def tiny_cluster(tiny_text_model):
+    """An exact prefill and decode pair that many tests share, so none may harm it."""
+    with running_cluster(
+        tiny_text_model, "--deterministic", "--chunked-prefill-size=48", f"--admin-key={ADMIN_KEY}"
+    ) as cluster:
+        yield cluster
+
+
+@pytest.fixture(scope="session")
+def smol_cluster():
+    """The same with a real model."""
+    with running_cluster(SMOLLM, "--deterministic", "--kv-tokens=8192", f"--admin-key={ADMIN_KEY}") as cluster:
+        yield cluster
