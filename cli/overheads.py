@@ -20,7 +20,7 @@ json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON i
 @click.argument("model", required=False)
 @click.option("--streams", type=click.IntRange(1, 4096), default=256, show_default=True, help="Streams kept open.")
 @click.option(
-    "--duration", type=click.FloatRange(0.01, 30), default=2.0, show_default=True, help="Seconds in each rate's row."
+    "--duration", type=click.FloatRange(0.01, 30), default=1.5, show_default=True, help="Seconds in each rate's row."
 )
 @click.option(
     "--num-requests",
