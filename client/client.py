@@ -1,10 +1,8 @@
 """The asynchronous client of the routers' gRPC API."""
 
 import asyncio
-import copy
 import time
 import uuid
-from array import array
 from collections.abc import AsyncGenerator, Iterable
 from typing import Any, Self
 
@@ -12,6 +10,7 @@ import grpc
 
 from baton.client.inbox import RouterLost
 from baton.client.link import RouterLink
+from baton.client.received import Received
 from baton.client.routers import Routers
 from baton.cluster.errors import RequestError
 from baton.cluster.keys import bearer_metadata
@@ -21,9 +20,14 @@ from baton.proto import inference_pb2 as pb
 ROUTER_WAIT_S = 60.0
 MAX_TRIES = 8
 CALL_TIMEOUT_S = 5.0
+# For calls whose work grows with their input, or that wait for nodes.
+LONG_CALL_TIMEOUT_S = 60.0
 TWIN_WAIT_S = 4.0
 REFUSALS = {
     grpc.StatusCode.INVALID_ARGUMENT: pb.ERROR_CODE_INVALID_REQUEST,
+    grpc.StatusCode.NOT_FOUND: pb.ERROR_CODE_MODEL_NOT_FOUND,
+    grpc.StatusCode.ALREADY_EXISTS: pb.ERROR_CODE_DUPLICATE_REQUEST,
+    grpc.StatusCode.RESOURCE_EXHAUSTED: pb.ERROR_CODE_OVERLOADED,
     grpc.StatusCode.UNAUTHENTICATED: pb.ERROR_CODE_UNAUTHENTICATED,
     grpc.StatusCode.PERMISSION_DENIED: pb.ERROR_CODE_FORBIDDEN,
 }
@@ -64,39 +68,51 @@ class Client:
     async def generate(
         self, request: pb.GenerateRequest, timeout_s: float | None = None
     ) -> AsyncGenerator[pb.GenerateEvent, None]:
-        """The request's events: `accepted` in the first, `finish` in the last, and each token and character once.
+        """The request's events: `accepted` in the first, `finish` in each choice's last, and all else once.
 
-        Events that the caller is too slow for are merged. Closing the generator cancels the request.
+        Events of one choice that the caller is too slow for are merged. Closing the generator cancels the request.
         """
         deadline = None if timeout_s is None else time.monotonic() + timeout_s
         attempt = pb.GenerateRequest()
         attempt.CopyFrom(request)
         attempt.rid = request.rid or uuid.uuid4().hex
-        received = _Received(request.resume)
+        received = Received(request)
+        session_id, asked = request.session_params.id, set[RouterLink]()
         tries, twin_gone_at = 0, 0.0
         while True:
-            link = self._routers.choose(attempt.rid) or await self._wait_for_router(attempt.rid, deadline)
-            tokens_before = len(received.output_ids)
+            if session_id:
+                link = await self._find_session(session_id, asked)
+            else:
+                link = self._routers.choose(attempt.rid) or await self._wait_for_router(attempt.rid, deadline)
+            progress_before = received.progress()
             try:
-                with link.request(attempt, _time_left_s(deadline)) as inbox:
+                with link.request(attempt, _time_left_s(deadline), received.open_choices()) as inbox:
                     while True:
                         event = await inbox.get()
-                        if received.add(event):
-                            yield event
+                        if not received.add(event):
+                            continue
                         if event.HasField("finish"):
-                            return
+                            received.finish(event.choice)
+                            if not received.open_choices():
+                                break
+                        yield event
+                yield event
+                return
             except RouterLost as loss:
-                tries = 0 if len(received.output_ids) > tokens_before else tries + 1
+                tries = 0 if received.progress() > progress_before else tries + 1
                 if tries >= self._max_tries:
                     raise _unavailable(f"Gave up after {tries} tries without progress: {loss}.") from None
                 if received.accepted is not None:
                     attempt.resume.CopyFrom(received.to_resume())
                 twin_gone_at = time.monotonic() + TWIN_WAIT_S
             except RequestError as error:
+                if session_id and error.code == pb.ERROR_CODE_SESSION_NOT_FOUND:
+                    asked.add(link)
                 # A router may still hold the first try, for as long as it takes to notice the broken stream.
-                if error.code != pb.ERROR_CODE_DUPLICATE_REQUEST or time.monotonic() > twin_gone_at:
+                elif error.code == pb.ERROR_CODE_DUPLICATE_REQUEST and time.monotonic() <= twin_gone_at:
+                    await asyncio.sleep(TWIN_WAIT_S / 20)
+                else:
                     raise
-                await asyncio.sleep(TWIN_WAIT_S / 20)
 
     async def abort(self, rid: str) -> int:
         """Ends the request with FINISH_REASON_ABORT, wherever it runs. Returns how many requests that was."""
@@ -111,6 +127,45 @@ class Client:
     async def get_cluster(self) -> pb.GetClusterResponse:
         return await self._call("GetCluster", pb.GetClusterRequest())
 
+    async def get_model_info(self) -> pb.ModelInfo:
+        return await self._call("GetModelInfo", pb.GetModelInfoRequest())
+
+    async def tokenize(self, request: pb.TokenizeRequest) -> pb.TokenizeResponse:
+        return await self._call("Tokenize", request, timeout_s=LONG_CALL_TIMEOUT_S)
+
+    async def detokenize(self, request: pb.DetokenizeRequest) -> pb.DetokenizeResponse:
+        return await self._call("Detokenize", request, timeout_s=LONG_CALL_TIMEOUT_S)
+
+    async def flush_cache(self, admin_key: str) -> pb.FlushCacheResponse:
+        return await self._call("FlushCache", pb.FlushCacheRequest(), admin_key, LONG_CALL_TIMEOUT_S)
+
+    async def open_session(self, session_id: str = "", timeout_s: float = 0, capacity_tokens: int = 0) -> str:
+        """Returns the id. The session opens on the router that every client will ask for it first."""
+        session_id = session_id or uuid.uuid4().hex
+        request = pb.OpenSessionRequest(session_id=session_id, timeout_s=timeout_s, capacity_tokens=capacity_tokens)
+        reason, asked = "No router is connected.", set[RouterLink]()
+        while link := await self._routers.next_for(session_id, asked):
+            asked.add(link)
+            try:
+                return (await self._ask(link, "OpenSession", request)).session_id
+            except RouterLost as loss:
+                reason = str(loss)
+        raise self._routers.refusal() or _unavailable(reason)
+
+    async def close_session(self, session_id: str) -> None:
+        asked: set[RouterLink] = set()
+        while True:
+            link = await self._find_session(session_id, asked)
+            asked.add(link)
+            try:
+                await self._ask(link, "CloseSession", pb.CloseSessionRequest(session_id=session_id))
+                return
+            except RouterLost:
+                continue
+            except RequestError as error:
+                if error.code != REFUSALS[grpc.StatusCode.NOT_FOUND]:
+                    raise
+
     async def _wait_for_router(self, rid: str, deadline: float | None) -> RouterLink:
         wait_s = self._router_wait_s if deadline is None else min(self._router_wait_s, _time_left_s(deadline))
         try:
@@ -121,52 +176,37 @@ class Client:
                 raise _deadline_exceeded() from None
             raise _unavailable(f"No router could be reached within {wait_s:g} s.") from None
 
-    async def _call(self, method: str, request: Any, key: str | None = None) -> Any:
+    async def _find_session(self, session_id: str, asked: set[RouterLink]) -> RouterLink:
+        """Never waits for a router to return, since it would have lost its sessions."""
+        if link := await self._routers.next_for(session_id, asked):
+            return link
+        message = f"No router holds session {session_id[:200]!r}. It was closed, expired, or was lost with its router."
+        raise self._routers.refusal() or RequestError(message, "session_params", pb.ERROR_CODE_SESSION_NOT_FOUND)
+
+    async def _call(self, method: str, request: Any, key: str | None = None, timeout_s: float = CALL_TIMEOUT_S) -> Any:
         """Asks each connected router in turn. Probes use these calls, so they never wait for a router to appear."""
-        reason, metadata = "No router is connected.", bearer_metadata(key or self._api_key)
-        for link in self._routers.connected():
+        reason = "No router is connected."
+        for link in await self._routers.dialled():
             try:
-                return await getattr(link.stub, method)(request, timeout=CALL_TIMEOUT_S, metadata=metadata)
-            except grpc.aio.AioRpcError as error:
-                if error.code() in REFUSALS:
-                    raise RequestError(error.details(), code=REFUSALS[error.code()]) from None
-                reason = f"Router {link.address} did not answer ({error.code().name})."
-            except grpc.aio.UsageError:  # the link was closed while we asked another
-                continue
+                return await self._ask(link, method, request, key, timeout_s)
+            except RouterLost as loss:
+                reason = str(loss)
         raise self._routers.refusal() or _unavailable(reason)
 
-
-class _Received:
-    """What a resume must tell the next router."""
-
-    def __init__(self, earlier: pb.Resume) -> None:
-        self.accepted = earlier.accepted if earlier.HasField("accepted") else None
-        self.output_ids = array("I", earlier.output_ids)
-        self._text_length = earlier.text_length
-        self._cached_tokens = earlier.cached_tokens
-
-    def add(self, event: pb.GenerateEvent) -> bool:
-        """False if `event` holds nothing new for the caller."""
-        news = True
-        if event.HasField("accepted"):
-            if self.accepted is None:
-                self.accepted = copy.deepcopy(event.accepted)  # or it would keep the whole batch of events alive
-            else:
-                event.ClearField("accepted")
-                news = bool(event.token_ids or event.text or event.HasField("finish"))
-        self.output_ids.fromlist(event.token_ids[:])
-        event.text_offset = self._text_length
-        self._text_length += len(event.text)
-        self._cached_tokens = event.cached_tokens or self._cached_tokens
-        return news
-
-    def to_resume(self) -> pb.Resume:
-        return pb.Resume(
-            accepted=self.accepted,
-            output_ids=self.output_ids,
-            text_length=self._text_length,
-            cached_tokens=self._cached_tokens,
-        )
+    async def _ask(
+        self, link: RouterLink, method: str, request: Any, key: str | None = None, timeout_s: float = CALL_TIMEOUT_S
+    ) -> Any:
+        metadata = bearer_metadata(key or self._api_key)
+        try:
+            return await getattr(link.stub, method)(request, timeout=timeout_s, metadata=metadata)
+        except grpc.aio.AioRpcError as error:
+            if error.code() in REFUSALS:
+                raise RequestError(error.details(), code=REFUSALS[error.code()]) from None
+            raise RouterLost(
+                f"Router {link.address} did not answer ({error.code().name}: {error.details()})."
+            ) from None
+        except grpc.aio.UsageError:  # the link was closed while we asked another
+            raise RouterLost(f"Router {link.address} has left.") from None
 
 
 def _time_left_s(deadline: float | None) -> float:

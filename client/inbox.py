@@ -2,6 +2,7 @@
 
 import asyncio
 
+from baton.client.merge import Merge
 from baton.cluster.errors import RequestError
 from baton.proto import inference_pb2 as pb
 
@@ -11,26 +12,27 @@ class RouterLost(Exception):
 
 
 class Inbox:
-    """Holds at most one event: whatever arrives before the reader returns is merged into it."""
+    """Holds at most one event for each choice: whatever arrives before the reader returns is merged into it."""
 
-    def __init__(self) -> None:
-        self._event: pb.GenerateEvent | None = None
-        self._texts: list[str] = []
+    def __init__(self, choices: int = 1) -> None:
+        # For whoever puts events: how many finishes are still to come.
+        self.open_choices = choices
+        self._events: dict[int, pb.GenerateEvent] = {}
+        self._merges: dict[int, Merge] = {}
         self._failure: RequestError | RouterLost | None = None
         # A bare future, since an asyncio.Event would cost as much again for every token.
         self._waiter: asyncio.Future[None] | None = None
         self._loop = asyncio.get_running_loop()
 
     def put(self, event: pb.GenerateEvent) -> None:
-        if self._event is None:
-            self._event = event
+        choice = event.choice
+        first = self._events.setdefault(choice, event)
+        if first is event:
             self._wake()
             return
-        # MergeFrom appends to lists but overwrites strings.
-        if not self._texts:
-            self._texts.append(self._event.text)
-        self._texts.append(event.text)
-        self._event.MergeFrom(event)
+        if choice not in self._merges:
+            self._merges[choice] = Merge(first)
+        self._merges[choice].add(event)
 
     def fail(self, failure: RequestError | RouterLost) -> None:
         """`get` raises `failure` once it has returned all that came before."""
@@ -38,16 +40,15 @@ class Inbox:
         self._wake()
 
     async def get(self) -> pb.GenerateEvent:
-        while self._event is None:
+        """The event of the choice that has waited longest."""
+        while not self._events:
             if self._failure:
                 raise self._failure
             self._waiter = self._loop.create_future()
             await self._waiter
-        event, self._event = self._event, None
-        if self._texts:
-            event.text = "".join(self._texts)
-            self._texts.clear()
-        return event
+        choice = next(iter(self._events))
+        event = self._events.pop(choice)
+        return self._merges.pop(choice).event() if choice in self._merges else event
 
     def _wake(self) -> None:
         if self._waiter and not self._waiter.done():

@@ -21,8 +21,8 @@ log = logging.getLogger(__name__)
 
 MULTIPLEX = "/baton.v1.Inference/Multiplex"
 REOPEN_DELAY_S = 0.25
-# A message over the channel's limit would break the stream for every request on it.
-MAX_REQUEST_BYTES = 24 << 20
+# A message over the channel's limit would break the stream for every request on it. One holds at most both of these.
+MAX_REQUEST_BYTES = 48 << 20
 BATCH_BYTES = 1 << 20
 # What a router may send ahead of our reading. Past it, the router joins tokens into fewer events, so a reader that
 # falls behind catches up; gRPC's own window grows to hold seconds of events.
@@ -30,11 +30,13 @@ WINDOW_BYTES = 64 << 10
 
 
 class RouterLink:
-    """`on_change` is called whenever `connected` changes."""
+    """`on_change` is called whenever `connected` or `dialling` changes."""
 
     def __init__(self, address: str, on_change: Callable[[], None], api_key: str | None, tls: MutualTls | None) -> None:
         self.address = address
         self.connected = False
+        # Until the first try to connect has ended, either way.
+        self.dialling = True
         self.draining = False
         # Set while the router turns our key down.
         self.refusal: RequestError | None = None
@@ -51,12 +53,12 @@ class RouterLink:
         self._unsent = asyncio.Event()
 
     @contextmanager
-    def request(self, request: pb.GenerateRequest, timeout_s: float) -> Iterator[Inbox]:
-        """Starts a request, and on the way out cancels it unless it has ended."""
+    def request(self, request: pb.GenerateRequest, timeout_s: float, choices: int = 1) -> Iterator[Inbox]:
+        """Starts a request, and on the way out cancels it unless all its `choices` have ended."""
         assert self.connected
         tag = next(self._tags)
         self._starts[tag] = _start_message(tag, request, timeout_s)
-        inbox = self._inboxes[tag] = Inbox()
+        inbox = self._inboxes[tag] = Inbox(choices)
         self._unsent.set()
         try:
             yield inbox
@@ -68,15 +70,24 @@ class RouterLink:
     async def run(self) -> None:
         """Keeps the stream open until cancelled."""
         async with self._channel:
+            await self._dial()
             while True:
                 await self._channel.channel_ready()
                 await self._serve_stream()
                 await asyncio.sleep(REOPEN_DELAY_S)
 
+    async def _dial(self) -> None:
+        while (state := self._channel.get_state(try_to_connect=True)) != grpc.ChannelConnectivity.READY:
+            if state == grpc.ChannelConnectivity.TRANSIENT_FAILURE:
+                self.dialling = False
+                self._on_change()
+                return
+            await self._channel.wait_for_state_change(state)
+
     async def _serve_stream(self) -> None:
         call = self._multiplex(metadata=self._metadata)
         writer = asyncio.create_task(self._write(call))
-        self.connected, self.draining = True, False
+        self.connected, self.dialling, self.draining = True, False, False
         self._on_change()
         reason, refusal = "closed its stream", None
         try:
@@ -106,7 +117,9 @@ class RouterLink:
                 inbox.fail(RequestError.from_proto(event.error))
             return
         if event.HasField("finish"):
-            del self._inboxes[event.tag]
+            inbox.open_choices -= 1
+            if not inbox.open_choices:
+                del self._inboxes[event.tag]
         inbox.put(event)
 
     async def _write(self, call: grpc.aio.StreamStreamCall) -> None:

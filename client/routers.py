@@ -1,7 +1,7 @@
 """The changing set of routers, and the choice among them."""
 
 import asyncio
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 
 import xxhash
 
@@ -36,20 +36,39 @@ class Routers:
     def choose(self, rid: str) -> RouterLink | None:
         """By rendezvous hash, so that every client sends equal rids to the same router, which refuses the second."""
         open_links = (link for link in self._links if link.connected and not link.draining)
-        return max(
-            open_links, key=lambda link: xxhash.xxh3_64_intdigest(f"{link.address} {rid}".encode()), default=None
-        )
+        return max(open_links, key=lambda link: _weight(link, rid), default=None)
+
+    async def next_for(self, session_id: str, asked: Container[RouterLink]) -> RouterLink | None:
+        """The likeliest holder of a session among the routers not yet asked. It waits only for first dials."""
+        while True:
+            links = [link for link in self._links if link.dialling or (link.connected and not link.draining)]
+            link = max(
+                (link for link in links if link not in asked), key=lambda x: _weight(x, session_id), default=None
+            )
+            if link is None or link.connected:
+                return link
+            await self._change()
+
+    async def dialled(self) -> list[RouterLink]:
+        """As `connected`, but while there are none it waits for first dials."""
+        while not (links := self.connected()) and any(link.dialling for link in self._links):
+            await self._change()
+        return links
 
     async def wait_for(self, rid: str) -> RouterLink:
         while (link := self.choose(rid)) is None:
-            self._changed.clear()
-            await self._changed.wait()
+            await self._change()
         return link
 
     async def close(self) -> None:
         for link in list(self._links):
             self._drop(link)
+        self._changed.set()
         await asyncio.gather(*self._closing, return_exceptions=True)
+
+    async def _change(self) -> None:
+        self._changed.clear()
+        await self._changed.wait()
 
     def _review(self) -> None:
         # A live stream is better evidence than the list, which etcd may have lost.
@@ -62,3 +81,7 @@ class Routers:
         task.cancel()
         self._closing.add(task)
         task.add_done_callback(self._closing.discard)
+
+
+def _weight(link: RouterLink, key: str) -> int:
+    return xxhash.xxh3_64_intdigest(f"{link.address} {key}".encode())
