@@ -1,7 +1,7 @@
-"""The CPU's attention kernel, in float32. A task is one row's query heads that share a key-value head.
+"""Attention on the CPU, a row at a time. A task is one row's query heads that share a key-value head.
 
-Decode rows and the rows of a chunk take the same path, so a row's bits depend on its own sequence alone. Keys go four
-at a time, for all the task's heads while they are in the L1 cache.
+A row's bits depend on its own sequence alone. Keys go four at a time, for all the task's heads while they are in the
+L1 cache. Everything is float32, and LANES divides head_dim.
 """
 
 import numpy as np
@@ -11,6 +11,7 @@ from baton.kernels.vectors_cpu import (
     LANES,
     Array,
     exp,
+    fill,
     inlined,
     kernel,
     load,
@@ -19,14 +20,13 @@ from baton.kernels.vectors_cpu import (
     repeat,
     store,
     store_totals,
-    zeros,
 )
 
 KEYS_AHEAD = 8
 
 
 @inlined
-def _locate(pages: Array, first: int, keys: int, kv_head: int, cache: Array) -> Array:
+def locate(pages: Array, first: int, keys: int, kv_head: int, cache: Array) -> Array:
     """Where each key starts in the cache. Padding repeats the last key, since unwritten positions may hold NaN."""
     _, _, kv_heads, page_size, head_dim = cache.shape
     places = np.empty(keys + 3 + KEYS_AHEAD, np.intp)
@@ -40,13 +40,19 @@ def _locate(pages: Array, first: int, keys: int, kv_head: int, cache: Array) -> 
 
 
 @inlined
+def weight(exponent: np.float32) -> np.float32:
+    """Tiny weights count for nothing, and their products would be denormal, which is slow."""
+    return np.float32(0) if exponent < np.float32(-60) else exp(exponent)
+
+
+@inlined
 def _score(q: Array, cache: Array, places: Array, scores: Array) -> None:
     heads, keys = scores.shape
     head_dim = cache.shape[4]
     for key in range(0, keys, 4):
         at = places[key:]
         for head in range(heads):
-            a = b = c = d = zeros()
+            a = b = c = d = fill(0)
             for i in range(0, head_dim, LANES):
                 query = load(q, head * head_dim + i)
                 a = multiply_add(query, load(cache, at[0] + i), a)
@@ -83,9 +89,7 @@ def _softmax(scores: Array, keys: int, scale: np.float32) -> None:
         a, b, c, d = max(a, four[0]), max(b, four[1]), max(c, four[2]), max(d, four[3])
     best = max(a, b, c, d)
     for key in range(len(scores)):
-        exponent = (scores[key] - best) * scale
-        # Tiny weights count for nothing, and their products would be denormal, which is slow.
-        scores[key] = np.float32(0) if exponent < np.float32(-60) else exp(exponent)
+        scores[key] = weight((scores[key] - best) * scale)
     for key in range(keys, len(scores)):
         scores[key] = 0
     share = np.float32(1) / _total(scores)
@@ -116,11 +120,11 @@ def _mix(weights: Array, cache: Array, places: Array, out: Array) -> None:
 def _group(
     task: int, q: Array, cache: Array, rows: Array, tables: Array, scale: np.float32, window: int, out: Array
 ) -> None:
-    kv_head, row = task // len(rows), task % len(rows)
+    kv_head, entry = task // len(rows), rows[task % len(rows)]
     group = q.shape[1] // cache.shape[2]
-    position, table = rows[row, 0], rows[row, 1]
+    row, position, table = entry[0], entry[1], entry[2]
     keys = min(position + 1, window)
-    places = _locate(tables[table:], position + 1 - keys, keys, kv_head, cache)
+    places = locate(tables[table:], position + 1 - keys, keys, kv_head, cache)
     scores = np.empty((group, (keys + 3) // 4 * 4), np.float32)
     _score(q[row, kv_head * group], cache, places, scores)
     for head in range(group):
@@ -132,8 +136,5 @@ def _group(
 def attend(
     q: Array, cache: Array, rows: Array, tables: Array, scale: np.float32, window: int, out: Array, threads: int
 ) -> None:
-    """Adds to `out`. `rows` has each row's position and where its page table starts. LANES divides head_dim."""
-    for page in tables:
-        if not 0 <= page < len(cache):
-            raise IndexError("a page lies outside the cache")
+    """Adds to `out`. Each of `rows` is a row, its position, and where its page table starts."""
     _group(cache.shape[2] * len(rows), threads, (q, cache, rows, tables, scale, window, out))

@@ -52,6 +52,11 @@ class Linear:
             _require_exact_dtype(weight.device, weight.dtype)
             self._check_rows_are_independent(weight.device, weight.dtype)
 
+    @property
+    def weight_bytes(self) -> int:
+        """What a product reads, which packing may halve."""
+        return self._weight.nbytes
+
     def __call__(self, x: torch.Tensor) -> torch.Tensor:
         if x.ndim != 2 or x.shape[1] != self.in_features or x.dtype != self._dtype:
             raise ValueError(f"x must be {self._dtype} [rows, {self.in_features}], not {x.dtype} {[*x.shape]}")

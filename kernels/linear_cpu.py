@@ -32,6 +32,10 @@ class PackedWeight:
         self._panels = panels if narrow else panels.view(np.float32)
         self._bias = np.zeros(len(bits), np.float32) if bias is None else pad(bias, (0, padding)).numpy()
 
+    @property
+    def nbytes(self) -> int:
+        return self._panels.nbytes
+
     def multiply(self, x: torch.Tensor) -> torch.Tensor:
         rows = x.contiguous().numpy()
         out = np.empty((len(rows), len(self._bias)), np.float32)
@@ -82,13 +86,36 @@ def _tile(
         store(out, (row + index) * outputs + panel * LANES, sums[index])
 
 
+@inlined
+def _row(x: Array, panels: Array, bias: Array, out: Array, panel: int) -> None:
+    """A lone row takes four panels at once, since memory gives a core more in four streams than in one."""
+    _, inputs, words = panels.shape
+    size = inputs * words
+    at, first = panel * size, panel * LANES
+    a, b = load(bias, first), load(bias, first + LANES)
+    c, d = load(bias, first + 2 * LANES), load(bias, first + 3 * LANES)
+    for i in range(inputs):
+        value = repeat(x, i)
+        a = multiply_add(value, load(panels, at), a)
+        b = multiply_add(value, load(panels, at + size), b)
+        c = multiply_add(value, load(panels, at + 2 * size), c)
+        d = multiply_add(value, load(panels, at + 3 * size), d)
+        at += words
+    for index, total in enumerate((a, b, c, d)):
+        store(out, first + index * LANES, total)
+
+
 @parallel
 def _block(task: int, x: Array, panels: Array, bias: Array, out: Array, shares: int) -> None:
     """One block of rows by one share of the panels."""
     start, share = task // shares * BLOCK_ROWS, task % shares
     end = min(start + BLOCK_ROWS, len(x))
     parts = (end - start + TILE_ROWS - 1) // TILE_ROWS
-    for panel in range(len(panels) * share // shares, len(panels) * (share + 1) // shares):
+    first_panel, end_panel = len(panels) * share // shares, len(panels) * (share + 1) // shares
+    while len(x) == 1 and first_panel + 4 <= end_panel:
+        _row(x, panels, bias, out, first_panel)
+        first_panel += 4
+    for panel in range(first_panel, end_panel):
         for part in range(parts):
             row = start + part * TILE_ROWS
             if end - row >= 6:

@@ -15,15 +15,23 @@ def rms_norm(x: Tensor, residual: Tensor | None, weight: Tensor, eps: float) -> 
         from baton.kernels import norm_triton
 
         return norm_triton.rms_norm(x, residual, weight, eps)
-    total = x if residual is None else x + residual
     if x.dtype == weight.dtype == torch.float32:
-        from baton.kernels import rows_cpu
-
-        rows = total.contiguous().numpy()
-        out = np.empty_like(rows)
-        rows_cpu.rms_norm(rows, weight.contiguous().numpy(), eps, out)
-        return torch.from_numpy(out), total
+        return _rms_norm_float32(x, residual, weight, eps)
+    total = x if residual is None else x + residual
     return normalise(total, weight, eps), total
+
+
+def _rms_norm_float32(x: Tensor, residual: Tensor | None, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+    from baton.kernels import rows_cpu
+
+    rows, weights = x.contiguous().numpy(), weight.contiguous().numpy()
+    out = np.empty_like(rows)
+    if residual is None:
+        rows_cpu.rms_norm(rows, weights, eps, out)
+        return torch.from_numpy(out), x
+    total = np.empty_like(rows)
+    rows_cpu.add_and_rms_norm(rows, residual.contiguous().numpy(), weights, eps, total, out)
+    return torch.from_numpy(out), torch.from_numpy(total)
 
 
 def normalise(x: Tensor, weight: Tensor, eps: float) -> Tensor:

@@ -25,6 +25,14 @@ def rms_norm(x: Array, weight: Array, eps: np.float32, out: Array) -> None:
             out[row, i] = x[row, i] * scale * weight[i]
 
 
+@kernel("void(f4[:, ::1], f4[:, ::1], f4[::1], f4, f4[:, ::1], f4[:, ::1])")
+def add_and_rms_norm(x: Array, residual: Array, weight: Array, eps: np.float32, total: Array, out: Array) -> None:
+    for row in range(len(x)):
+        for i in range(len(weight)):
+            total[row, i] = x[row, i] + residual[row, i]
+        rms_norm(total[row : row + 1], weight, eps, out[row : row + 1])
+
+
 @kernel("void(f4[:, ::1], f4[:, ::1])")
 def silu_and_mul(gate_up: Array, out: Array) -> None:
     rows, width = out.shape

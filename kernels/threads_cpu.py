@@ -18,9 +18,18 @@ from numba.extending import intrinsic
 
 from baton.kernels.vectors_cpu import Typed, call
 
-# A library's symbols include those of the libraries that it needs. GCC's, LLVM's and Intel's runtimes have this one.
+# A library's symbols include those of the libraries that it needs, so this finds whichever runtime torch uses.
+_OPENMP = ctypes.CDLL(torch._C.__file__)
 _LAUNCH = "baton_GOMP_parallel"
-llvmlite.binding.add_symbol(_LAUNCH, ctypes.cast(ctypes.CDLL(torch._C.__file__).GOMP_parallel, ctypes.c_void_p).value)
+llvmlite.binding.add_symbol(_LAUNCH, ctypes.cast(_OPENMP.GOMP_parallel, ctypes.c_void_p).value)
+
+
+def release_threads() -> None:
+    """Ends the calling thread's OpenMP threads. Call it once another thread has taken over the computing.
+
+    While a process has more of them than cores, idle or not, they sleep between kernels and must be woken for each.
+    """
+    _OPENMP.omp_pause_resource_all(1)  # omp_pause_soft: the next parallel call starts them again
 
 
 def parallel(function: Callable[..., None]) -> Any:

@@ -3,7 +3,7 @@
 LLVM maps a vector onto whatever registers the processor has. Each operation rounds the same in every lane, so a
 kernel's order of summation is the one in its source. Indexes are flat and unchecked.
 
-numba's cache watches only a kernel's own file: after a change here, delete the `*.nbi` files in `__pycache__`.
+numba's cache watches only a kernel's own file: after changing what it imports, delete `__pycache__/*.nbi`.
 """
 
 import math
@@ -63,6 +63,11 @@ def _shuffle(builder: Any, first: Any, second: Any, lanes: list[int]) -> Any:
     return builder.shuffle_vector(first, second, ir.VectorType(_INT, len(lanes))(lanes))
 
 
+def _spread(builder: Any, value: Any) -> Any:
+    first = builder.insert_element(_FLOATS(None), value, _INT(0))
+    return _shuffle(builder, first, first, [0] * LANES)
+
+
 @intrinsic
 def load(_: Any, array: Any, index: Any) -> Typed:
     """16 float32s, or 16 bfloat16s from 8 uint32s: the low halves are the first 8 lanes."""
@@ -86,13 +91,16 @@ def store(_: Any, array: Any, index: Any, vector: Any) -> Typed:
 
 
 @intrinsic
+def fill(_: Any, value: Any) -> Typed:
+    return Vector()(types.float32), lambda context, builder, signature, arguments: _spread(builder, *arguments)
+
+
+@intrinsic
 def repeat(_: Any, array: Any, index: Any) -> Typed:
-    """One float32 in every lane."""
+    """One element in every lane."""
 
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        value = builder.load(_address(context, builder, signature, arguments, ir.FloatType()))
-        first = builder.insert_element(_FLOATS(None), value, _INT(0))
-        return _shuffle(builder, first, first, [0] * LANES)
+        return _spread(builder, builder.load(_address(context, builder, signature, arguments, ir.FloatType())))
 
     return Vector()(array, types.intp), emit
 
@@ -109,16 +117,22 @@ def prefetch(_: Any, array: Any, index: Any) -> Typed:
 
 
 @intrinsic
-def zeros(_: Any) -> Typed:
-    return Vector()(), lambda *_: _FLOATS(None)
+def maximum(_: Any, a: Any, b: Any) -> Typed:
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.select(builder.fcmp_ordered(">", *arguments), *arguments)
+
+    return Vector()(a, b), emit
 
 
 @intrinsic
 def multiply_add(_: Any, a: Any, b: Any, c: Any) -> Typed:
-    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        return call(builder, f"llvm.fmuladd.v{LANES}f32", _FLOATS, arguments)
+    """Of three vectors or three floats."""
+    kind, suffix = (a, f"v{LANES}f32") if isinstance(a, Vector) else (types.float32, "f32")
 
-    return Vector()(a, b, c), emit
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return call(builder, f"llvm.fmuladd.{suffix}", arguments[0].type, arguments)
+
+    return kind(kind, kind, kind), emit
 
 
 @intrinsic
@@ -146,9 +160,12 @@ def exp(x: np.float32) -> np.float32:
     x = f(-88) if x < f(-88) else x
     x = f(89) if x > f(89) else x
     # Adding 1.5 * 2**23 rounds to an integer, and leaves it in the low bits.
-    shifted = f(x * f(1 / math.log(2)) + f(3 << 22))
+    shifted = f(multiply_add(x, 1 / math.log(2), 3 << 22))
     power = shifted - f(3 << 22)
-    r = x - power * f(355 / 512) - power * f(math.log(2) - 355 / 512)  # the first product is exact
-    series = f(1 / 24) + r * (f(1 / 120) + r * (f(1 / 720) + r * f(1 / 5040)))
-    series = f(1) + r * (f(1) + r * (f(1 / 2) + r * (f(1 / 6) + r * series)))
+    r = multiply_add(power, 355 / 512 - math.log(2), multiply_add(power, -355 / 512, x))  # the inner product is exact
+    # Taylor's series, in pairs of terms that need not wait for each other.
+    square = r * r
+    low = multiply_add(square, multiply_add(r, 1 / 6, 1 / 2), r)
+    high = multiply_add(square, multiply_add(r, 1 / 5040, 1 / 720), multiply_add(r, 1 / 120, 1 / 24))
+    series = multiply_add(square * square, high, low) + f(1)
     return series * np.int32((shifted.view(np.int32) + 127) << 23).view(np.float32)

@@ -25,6 +25,12 @@ def test_a_rows_activation_ignores_its_batch(path, dtype, width):
     assert_rows_independent(lambda rows: module_of("activation", path).silu_and_mul(gate_up[rows]), path)
 
 
+def test_the_cpu_keeps_float32_precision_over_the_whole_range():
+    gate = torch.cat([torch.linspace(-86, 100, 100_001), torch.tensor([-1e30, 1e30, torch.inf, torch.nan])])
+    result = silu_and_mul(torch.cat([gate, torch.ones_like(gate)])[None])[0]
+    torch.testing.assert_close(result.double(), silu(gate.double()), rtol=3e-7, atol=0, equal_nan=True)
+
+
 def test_an_odd_width_is_refused():
     with pytest.raises(ValueError, match="gate_up"):
         silu_and_mul(torch.ones(2, 7))

@@ -61,6 +61,18 @@ def test_exact_rows_on_the_cpu_ignore_batch_and_threads(outputs, inputs):
     assert torch.equal(*results)
 
 
+def test_weights_that_fit_bfloat16_are_halved_and_change_no_bit():
+    x, weight, bias = random_layer(200, 99, True, torch.float32, rows=55)
+    fitting = weight.bfloat16().float()
+    other = fitting.clone()
+    other[-1, -1] = other[-1, -1].nextafter(torch.tensor(9.0))
+    narrow, wide = Linear(fitting, bias), Linear(other, bias)
+    assert 2 * narrow.weight_bytes == wide.weight_bytes
+    for rows in (1, 2, 3, 4, 5, 55):
+        assert_right(narrow(x[:rows]), x[:rows], fitting, bias)
+        assert torch.equal(narrow(x[:rows])[:, :-1], wide(x[:rows])[:, :-1])
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 @pytest.mark.parametrize(

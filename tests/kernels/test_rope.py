@@ -162,5 +162,8 @@ def test_tensors_that_do_not_fit_are_refused():
         rope_and_store(q, k, v, ids, ids[:1], table, cache)
     with pytest.raises(ValueError, match="table"):
         rope_and_store(q, k, v, ids, ids, torch.zeros(4, 16), cache)
+    for positions, slots in ((ids + 4, ids), (ids, ids + PAGE_SIZE)):
+        with pytest.raises(IndexError, match="outside"):
+            rope_and_store(q, k, v, positions, slots, table, cache)
     with pytest.raises(ValueError, match="dtype"):
         rope_and_store(q, k, v, ids, ids, table, cache.half())
