@@ -5,7 +5,7 @@ import random
 import secrets
 import time
 from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager, closing
+from contextlib import AbstractContextManager, asynccontextmanager, closing
 from dataclasses import dataclass, replace
 from statistics import median
 from typing import Literal
@@ -24,6 +24,8 @@ from baton.proto.node_pb2 import EngineCommand, EngineReport, Job, Peer, RouterF
 PAUSE_S = 0.05
 
 TransportName = Literal["ipc", "tcp"]
+# Moves this thread, and whatever it starts, to the cores of the sender (0) or the receiver (1).
+OnCores = Callable[[int], AbstractContextManager[None]]
 
 
 @dataclass(frozen=True)
@@ -31,7 +33,7 @@ class Overlap:
     """Medians, in seconds."""
 
     prefill_alone_s: float
-    # The same prefill while its pages leave.
+    # The same with a hand-off: the receiver reserves and joins first, and pages leave meanwhile.
     prefill_s: float
     # From the sender's first token until the receiver has adopted the pages and launched its first step.
     wait_s: float
@@ -53,12 +55,12 @@ class HandoffRow:
 
 
 def measure_handoff(
-    sender: Settings, receiver: Settings, tokens: int, rounds: int, progress: Callable[[str], None]
+    sender: Settings, receiver: Settings, tokens: int, rounds: int, progress: Callable[[str], None], on_cores: OnCores
 ) -> list[HandoffRow]:
     """A row for each transport that the receiver's settings allow. Raises `StartError`."""
     names: list[TransportName] = ["ipc", "tcp"] if receiver.transport == "auto" else [receiver.transport]
     try:
-        capacity, overlaps = uvloop.run(_overlaps(sender, receiver, names, tokens, rounds, progress))
+        capacity, overlaps = uvloop.run(_overlaps(sender, receiver, names, tokens, rounds, progress, on_cores))
     except* (StartError, EngineLost) as errors:
         error: BaseException = errors
         while isinstance(error, BaseExceptionGroup):
@@ -69,7 +71,7 @@ def measure_handoff(
     from baton.bench.handoff_transfer import bare_transfer  # imports torch
 
     rows = []
-    with bare_transfer(capacity, tokens, sender.device, receiver.device) as bare:
+    with bare_transfer(capacity, tokens, sender.device, receiver.device, on_cores) as bare:
         for name, overlap in zip(names, overlaps, strict=True):
             transfer_s = _median_s(bare.transfer(name), rounds)
             limit, work = bare.limit(name)
@@ -86,7 +88,7 @@ def describe(rows: list[HandoffRow]) -> str:
         "limit, GB/s": lambda row: f"{row.size_bytes / row.limit_s / 1e9:,.1f}",
         "the limit is": lambda row: row.limit,
         "prefill alone, ms": lambda row: f"{row.overlap.prefill_alone_s * 1e3:.1f}",
-        "prefill slowed by, ms": lambda row: f"{(row.overlap.prefill_s - row.overlap.prefill_alone_s) * 1e3:.1f}",
+        "first token later by, ms": lambda row: f"{(row.overlap.prefill_s - row.overlap.prefill_alone_s) * 1e3:.1f}",
         "then until decode steps, ms": lambda row: f"{row.overlap.wait_s * 1e3:.1f}",
         "transfer hidden": lambda row: f"{row.hidden_share:.0%}",
     }
@@ -105,12 +107,13 @@ async def _overlaps(
     tokens: int,
     rounds: int,
     progress: Callable[[str], None],
+    on_cores: OnCores,
 ) -> tuple[Capacity, list[Overlap]]:
     overlaps = []
-    async with _running("sender", sending) as sender:
+    async with _running("sender", sending, on_cores(0)) as sender:
         for name in names:
             progress(f"Timing the hand-off over {name}.")
-            async with _running(f"receiver-{name}", replace(receiving, transport=name)) as receiver:
+            async with _running(f"receiver-{name}", replace(receiving, transport=name), on_cores(1)) as receiver:
                 overlaps.append(await _overlap(sender, receiver, tokens, rounds))
         return await sender.capacity, overlaps
 
@@ -162,8 +165,9 @@ class _Engine:
 
 
 @asynccontextmanager
-async def _running(name: str, settings: Settings) -> AsyncIterator[_Engine]:
-    engine = _Engine(name, settings)
+async def _running(name: str, settings: Settings, cores: AbstractContextManager[None]) -> AsyncIterator[_Engine]:
+    with cores:
+        engine = _Engine(name, settings)
     with closing(engine.process) as process:
         async with asyncio.TaskGroup() as group:
             tasks = group.create_task(process.read_reports(engine.on_report)), group.create_task(process.watch())

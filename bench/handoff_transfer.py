@@ -13,7 +13,7 @@ import time
 from array import array
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, replace
 
 import msgspec
@@ -37,6 +37,9 @@ from baton.proto.cluster_pb2 import Capacity, Fingerprint
 from baton.proto.node_pb2 import Peer
 
 INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32}
+
+# As in `measure_handoff`.
+OnCores = Callable[[int], AbstractContextManager[None]]
 
 
 @dataclass(frozen=True)
@@ -75,10 +78,11 @@ class _End:
 class BareTransfer:
     """The receiving end. Each measurement is a function that runs once and returns its seconds."""
 
-    def __init__(self, end: _End, peer: Peer) -> None:
+    def __init__(self, end: _End, peer: Peer, on_cores: OnCores) -> None:
         self.size_bytes = end.pool.nbytes
         self._end = end
         self._peer = peer
+        self._on_cores = on_cores
         self._expected = end.fill(torch.empty_like(end.pool))
 
     def transfer(self, name: str) -> Callable[[], float]:
@@ -87,12 +91,14 @@ class BareTransfer:
         bootstrap = end.bootstrap("receiver", [end.transports[name]])
         layers, pages = end.pool.shape[:2]
         bootstrap.landings.open(1, range(pages), array("i", range(pages)))
+        with self._on_cores(1):
+            link = bootstrap.dial(self._peer)
 
         def timed() -> float:
             end.pool.zero_()
             end.settle()
             missing, start = layers * pages, time.perf_counter()
-            bootstrap.dial(self._peer).send(RoomFrame(attempt=1, join=Join(by_layer=True)))
+            link.send(RoomFrame(attempt=1, join=Join(by_layer=True)))
             while missing:
                 event = end.events.get()
                 if isinstance(event, LinkDown) or not event.frame.HasField("pages"):
@@ -110,11 +116,13 @@ class BareTransfer:
             copy_s = 2 * self.size_bytes / copy_bandwidth(self._end.pool.device)
             return "a plain copy", lambda: copy_s
         lanes = self._end.transports[name].lanes
-        return f"raw sockets x {lanes}", lambda: _raw_sockets_s(self.size_bytes, lanes)
+        return f"raw sockets x {lanes}", lambda: _raw_sockets_s(self.size_bytes, lanes, self._on_cores)
 
 
 @contextmanager
-def bare_transfer(capacity: Capacity, tokens: int, sender_device: str, receiver_device: str) -> Iterator[BareTransfer]:
+def bare_transfer(
+    capacity: Capacity, tokens: int, sender_device: str, receiver_device: str, on_cores: OnCores
+) -> Iterator[BareTransfer]:
     """For the KV of `tokens`, laid out as on the node that has this capacity."""
     page_size = capacity.fingerprint.page_size
     layers, *page_shape = map(int, capacity.fingerprint.kv_layout.split("x"))
@@ -124,13 +132,14 @@ def bare_transfer(capacity: Capacity, tokens: int, sender_device: str, receiver_
         spec = _Spec(shape, number_bytes, sender_device, secrets.token_hex(16), listener.fileno())
         peer = Peer(id="sender", bootstrap_address=join_address(*listener.getsockname()))
         argv = [sys.executable, "-P", "-m", __name__]
-        process = spawn(argv, stdin=subprocess.PIPE, stdout=subprocess.PIPE, pass_fds=[listener.fileno()])
+        with on_cores(0):
+            process = spawn(argv, stdin=subprocess.PIPE, stdout=subprocess.PIPE, pass_fds=[listener.fileno()])
     with process:
         assert process.stdin and process.stdout
         process.stdin.write(msgspec.json.encode(spec) + b"\n")
         process.stdin.flush()
         try:
-            bare = BareTransfer(_End(replace(spec, device=receiver_device)), peer)
+            bare = BareTransfer(_End(replace(spec, device=receiver_device)), peer, on_cores)
             if not process.stdout.readline():
                 raise StartError("the sending process did not start")
             yield bare
@@ -138,18 +147,20 @@ def bare_transfer(capacity: Capacity, tokens: int, sender_device: str, receiver_
             process.kill()
 
 
-def _raw_sockets_s(size_bytes: int, lanes: int) -> float:
+def _raw_sockets_s(size_bytes: int, lanes: int, on_cores: OnCores) -> float:
     """Host memory to host memory on loopback, with no checksum."""
     share = size_bytes // lanes
     blocks = [min(SENT_BLOCK_BYTES, share - start) for start in range(0, share, SENT_BLOCK_BYTES)]
 
     def send(sock: socket.socket, buffer: memoryview) -> None:
-        for size in blocks:
-            sock.sendall(buffer[:size])
+        with on_cores(0):
+            for size in blocks:
+                sock.sendall(buffer[:size])
 
     def receive(sock: socket.socket, buffer: memoryview) -> None:
-        for size in blocks:
-            sock.recv_into(buffer, size, socket.MSG_WAITALL)
+        with on_cores(1):
+            for size in blocks:
+                sock.recv_into(buffer, size, socket.MSG_WAITALL)
 
     with ExitStack() as stack, listen("127.0.0.1", 0) as listener, ThreadPoolExecutor(2 * lanes) as threads:
         ends = []

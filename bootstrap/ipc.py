@@ -19,8 +19,8 @@ from baton.proto.bootstrap_pb2 import Pages, SharedPool, Welcome
 # An abort waits for the copy in progress, so one copy should take milliseconds.
 GPU_BLOCK_BYTES = 2 << 30
 CPU_BLOCK_BYTES = 32 << 20
-# Layers that wait for the step's end at most. On a shared GPU each earlier pull costs the prefill a millisecond.
-GPU_EARLY_BYTES = 768 << 20
+# A GPU pulls a gibibyte in a millisecond, and if it is the sender's too, each early pull costs the prefill more.
+GPU_EARLY_BYTES = GPU_BLOCK_BYTES
 CPU_EARLY_BYTES = 2 << 20
 
 

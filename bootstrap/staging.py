@@ -16,7 +16,7 @@ from baton.bootstrap.transport import Copier
 from baton.kernels.pages import gather_pages, scatter_pages
 
 # With shorter runs than this, one kernel costs less than a copy for each.
-LEAST_RUN_BYTES = 256 << 10
+LEAST_RUN_BYTES = 32 << 10
 
 
 class Staging:

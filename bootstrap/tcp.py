@@ -14,11 +14,11 @@ from baton.proto.bootstrap_pb2 import Pages, Welcome
 # The most that a receiver takes in one frame.
 BLOCK_BYTES = 16 << 20
 # Smaller blocks spread the last layer, which nothing hides, over all the lanes.
-SENT_BLOCK_BYTES = 8 << 20
+SENT_BLOCK_BYTES = 4 << 20
 GPU_EARLY_BYTES = 4 << 20
 CPU_EARLY_BYTES = 128 << 10
 # One socket carries about 3 GB/s, which is far more than a CPU computes and far less than a GPU wants.
-GPU_LANES = 8
+GPU_LANES = 6
 
 
 class TcpTransport:

@@ -8,6 +8,7 @@ from typing import IO, Any
 
 import click
 
+from baton.cli.affinity import own_cores, running_on
 from baton.cli.hub import resolve_model
 from baton.cli.options import flags_of, options_of
 from baton.cli.sizing import size_nodes, this_machine
@@ -48,7 +49,11 @@ def handoff(model: str, input_len: int | None, rounds: int, json_file: IO[str] |
         # Small, so that pages are evicted and used again, as on a node that has served for a while.
         settings = replace(settings, kv_tokens=2 * (tokens + 2 * settings.page_size))
     sender, receiver = size_nodes(settings, machine)
-    rows = measure_handoff(sender, receiver, tokens, rounds, partial(click.echo, err=True))
+    with own_cores([] if settings.no_cpu_affinity else [sender.device, receiver.device]) as layout:
+        cpus, progress = layout.nodes or [frozenset()] * 2, partial(click.echo, err=True)
+        if layout.summary:
+            progress(layout.summary)
+        rows = measure_handoff(sender, receiver, tokens, rounds, progress, lambda node: running_on(cpus[node]))
     click.echo(f"A prompt of {tokens:,} tokens, from {sender.device} to {receiver.device}; medians of {rounds}.")
     click.echo(describe(rows))
     if json_file:
