@@ -15,7 +15,7 @@ from torch import Tensor
 
 from baton.engine.core.plan import Sampled, Span
 from baton.engine.core.sequence import Sequence
-from baton.kernels.sampling import MAX_TOP_LOGPROBS, ROW, Logprobs, sample
+from baton.kernels.sampling import LISTED_COLUMN, MAX_TOP_LOGPROBS, ROW, TOP_COLUMN, Logprobs, sample, score
 from baton.proto.node_pb2 import Job, Sampling
 
 # A temperature beyond these draws as they do, and within them the arithmetic is safe in float32.
@@ -99,6 +99,14 @@ class Sampler:
         if seen:
             rows["seen_start"], rows["seen_end"] = seen_offsets[:-1], seen_offsets[1:]
         return SampledStep(*sample(logits, rows, np.frombuffer(seen, np.int32).reshape(-1, 2)), rows)
+
+    def score(self, logits: Tensor, targets: Tensor, sampling: Sampling) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """For each row: its target's logprob, the top tokens, their logprobs and the listed tokens' logprobs."""
+        rows = np.zeros(len(logits), ROW)
+        rows["logprobs"], rows["listed_end"] = 1, len(sampling.listed_tokens)
+        rows["top_logprobs"] = top = min(sampling.top_logprobs, MAX_TOP_LOGPROBS, self.vocab_size)
+        values, top_tokens = score(logits, rows, targets, np.array(sampling.listed_tokens, np.int32))
+        return values[:, 0], top_tokens[:, :top], values[:, TOP_COLUMN : TOP_COLUMN + top], values[:, LISTED_COLUMN:]
 
     def warm_up(self, dtype: torch.dtype) -> None:
         """Compiles every kernel. Parameters and batch sizes make no variants, so one row that asks for all will do."""

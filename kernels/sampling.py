@@ -1,14 +1,15 @@
 """Picks one token from each row of logits, with no sort.
 
-A row's scores are its logits after penalties. Each token's score, over the temperature, gets Gumbel noise, and the best
-sum among the tokens that the filters keep wins, which is a draw from their softmax. The noise is a hash of seed,
-position and token id, so a draw depends on nothing else.
+A row's scores are its logits after a processor, penalties, biases and a mask. Each token's score, over the temperature,
+gets Gumbel noise, and the best sum among the tokens that the filters keep wins, which is a draw from their softmax. The
+noise is a hash of seed, position and token id, so a draw depends on nothing else.
 
 The filters come in Transformers' order (top-k, top-p, min-p), and each keeps the scores above some floor, so tokens of
 equal score stay or go together. Top-p's floor is never computed. We take the winner and weigh the tokens that score
 higher: if they fill the nucleus, the winner is out, and the race is held again among them with the same noise.
 """
 
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -19,6 +20,10 @@ from torch import Tensor
 MAX_TOP_LOGPROBS = 20
 # Scores are held within this, and NaN counts as the lowest, so that any difference of two is finite.
 SCORE_LIMIT = 1e38
+# The score of a token that must not be picked. It loses to every other, at any temperature.
+BANNED = -2 * SCORE_LIMIT
+# The columns of `Logprobs.values` after the picked token's, which is the first.
+TOP_COLUMN, ENTROPY_COLUMN, LISTED_COLUMN = 1, 1 + MAX_TOP_LOGPROBS, 2 + MAX_TOP_LOGPROBS
 
 # What one row asks for. The GPU reads these records as 32-bit words.
 ROW = np.dtype(
@@ -36,8 +41,18 @@ ROW = np.dtype(
         ("seen_end", "i4"),
         ("logprobs", "i4"),  # 0 or 1
         ("top_logprobs", "i4"),  # at most MAX_TOP_LOGPROBS and the vocabulary's size
+        ("entropy", "i4"),  # 0 or 1; needs `logprobs`, as listed tokens do
+        ("listed_start", "i4"),  # this row's part of `Extras.listed`
+        ("listed_end", "i4"),
+        ("bias_start", "i4"),  # and of `Extras.biases`
+        ("bias_end", "i4"),
+        ("mask", "i4"),  # 0 for none, or 1 + its row in `Extras.masks`
+        ("processed", "i4"),  # 1 if it is in `Extras.processed`
     ]
 )
+
+# A bias of -inf bans its token.
+BIAS = np.dtype([("token", "i4"), ("value", "f4")])
 
 # The multipliers of SplitMix64, which keys a row, and of MurmurHash3's finaliser, which hashes a token id.
 KEY_STEP = 0x9E3779B97F4A7C15
@@ -47,50 +62,95 @@ TOKEN_MULTIPLIERS = (0x85EBCA6B, 0xC2B2AE35)
 Floats = NDArray[np.float32]
 
 
+class Extras(NamedTuple):
+    """What few requests need. The ROW records point into it."""
+
+    listed: NDArray[np.int32]
+    # BIAS records, with no token twice for one row.
+    biases: NDArray[np.void]
+    # [masks, words]: bit `t % 32` of word `t // 32` allows token t. Each mask allows some token.
+    masks: NDArray[np.int32]
+    # By row: float32 scores that take the place of its logits, except in its logprobs.
+    processed: Mapping[int, Tensor]
+
+
+NO_EXTRAS = Extras(np.empty(0, np.int32), np.empty(0, BIAS), np.empty((0, 0), np.int32), {})
+
+
 class Logprobs(NamedTuple):
     """Of the raw logits. Entries that a row did not ask for hold anything."""
 
-    # [rows, 1 + MAX_TOP_LOGPROBS]: the picked token's, then the top tokens'.
+    # [rows, LISTED_COLUMN + the most listed tokens]: the picked token's, the top ones', the entropy, the listed ones'.
     values: Tensor
     # [rows, MAX_TOP_LOGPROBS]: best first, and the lowest id first among equals.
     top_tokens: Tensor
 
     @classmethod
-    def empty(cls, rows: int, device: torch.device) -> "Logprobs":
+    def empty(cls, rows: int, device: torch.device, listed: int = 0) -> "Logprobs":
         return cls(
-            torch.empty((rows, 1 + MAX_TOP_LOGPROBS), dtype=torch.float32, device=device),
+            torch.empty((rows, LISTED_COLUMN + listed), dtype=torch.float32, device=device),
             torch.empty((rows, MAX_TOP_LOGPROBS), dtype=torch.int32, device=device),
         )
 
 
-def sample(logits: Tensor, rows: NDArray[np.void], seen: NDArray[np.int32]) -> tuple[Tensor, Logprobs | None]:
+def sample(
+    logits: Tensor, rows: NDArray[np.void], seen: NDArray[np.int32], extras: Extras = NO_EXTRAS
+) -> tuple[Tensor, Logprobs | None]:
     """Returns int32 tokens on the logits' device, and logprobs if any row asks. `logits` is left as it was.
 
     `rows` has a ROW for each row of logits. `seen` is [entries, 2]: a token to penalise, once for each row, and how
     often that row has output it.
     """
-    if logits.ndim != 2 or rows.shape != logits.shape[:1] or rows.dtype != ROW:
-        raise ValueError(f"logits {list(logits.shape)} must be [rows, vocabulary] for {len(rows)} ROW records")
+    _check_rows(logits, rows)
     if seen.shape[1:] != (2,) or seen.dtype != np.int32:
         raise ValueError("seen must be int32 [entries, 2]")
+    if len(extras.masks) and extras.masks.shape[1] * 32 < logits.shape[1]:
+        raise ValueError(f"masks of {extras.masks.shape[1]} words do not cover {logits.shape[1]} tokens")
     if logits.is_cuda:
         from baton.kernels import sampling_triton
 
-        return sampling_triton.sample(logits, rows, seen)
-    tokens = []
-    logprobs = Logprobs.empty(len(rows), logits.device) if rows["logprobs"].any() else None
+        return sampling_triton.sample(logits, rows, seen, extras)
+    picked = []
     # Row by row: a row stays in the processor's cache through all its passes, and cannot depend on its batch.
     with np.errstate(over="ignore"):
         for index, row in enumerate(rows):
-            raw = _bounded(logits[index].float().numpy())
-            tokens.append(_pick(_penalised(raw, row, seen[row["seen_start"] : row["seen_end"]]), row))
-            if logprobs is not None and row["logprobs"]:
-                top_tokens = _top_tokens(raw, row["top_logprobs"])
-                shifted = raw - raw.max()
-                values = shifted[[tokens[-1], *top_tokens]] - np.log(np.exp(shifted).sum())
-                logprobs.values.numpy()[index, : len(values)] = values
-                logprobs.top_tokens.numpy()[index, : len(top_tokens)] = top_tokens
-    return torch.tensor(tokens, dtype=torch.int32), logprobs
+            scores = _bounded((extras.processed[index] if row["processed"] else logits[index]).float().numpy())
+            scores = _penalised(scores, row, seen[row["seen_start"] : row["seen_end"]])
+            picked.append(_pick(_restricted(scores, row, extras), row))
+    tokens = torch.tensor(picked, dtype=torch.int32)
+    return tokens, score(logits, rows, tokens, extras.listed) if rows["logprobs"].any() else None
+
+
+def score(logits: Tensor, rows: NDArray[np.void], tokens: Tensor, listed: NDArray[np.int32]) -> Logprobs:
+    """The logprobs that `sample` would give, had it picked these int32 tokens."""
+    _check_rows(logits, rows)
+    if logits.is_cuda:
+        from baton.kernels import sampling_triton
+
+        return sampling_triton.score(logits, rows, tokens, listed)
+    logprobs = Logprobs.empty(len(rows), logits.device, most_listed(rows))
+    for index in np.flatnonzero(rows["logprobs"]).tolist():
+        row, values = rows[index], logprobs.values.numpy()[index]
+        raw = _bounded(logits[index].float().numpy())
+        shifted = raw - raw.max()
+        weights = np.exp(shifted)
+        total = weights.sum()
+        top_tokens, own = _top_tokens(raw, row["top_logprobs"]), listed[row["listed_start"] : row["listed_end"]]
+        logprobs.top_tokens.numpy()[index, : len(top_tokens)] = top_tokens
+        values[: TOP_COLUMN + len(top_tokens)] = shifted[[int(tokens[index]), *top_tokens]] - np.log(total)
+        values[LISTED_COLUMN : LISTED_COLUMN + len(own)] = shifted[own] - np.log(total)
+        if row["entropy"]:
+            values[ENTROPY_COLUMN] = np.log(total) - (weights * shifted).sum() / total
+    return logprobs
+
+
+def most_listed(rows: NDArray[np.void]) -> int:
+    return int((rows["listed_end"] - rows["listed_start"]).max(initial=0))
+
+
+def _check_rows(logits: Tensor, rows: NDArray[np.void]) -> None:
+    if logits.ndim != 2 or rows.shape != logits.shape[:1] or rows.dtype != ROW:
+        raise ValueError(f"logits {list(logits.shape)} must be [rows, vocabulary] for {len(rows)} ROW records")
 
 
 def gumbel_noise(seed: int, position: int, tokens: NDArray[np.uint32]) -> Floats:
@@ -132,6 +192,18 @@ def _penalised(raw: Floats, row: np.void, seen: NDArray[np.int32]) -> Floats:
     values = np.where(values < 0, values * row["repetition_penalty"], values / row["repetition_penalty"])
     scores = raw.copy()
     scores[tokens] = _bounded(values - counts * row["frequency_penalty"] - (counts > 0) * row["presence_penalty"])
+    return scores
+
+
+def _restricted(scores: Floats, row: np.void, extras: Extras) -> Floats:
+    """After the row's biases and its mask."""
+    if row["bias_start"] < row["bias_end"]:
+        biases, scores = extras.biases[row["bias_start"] : row["bias_end"]], scores.copy()
+        tokens, values = biases["token"], biases["value"]
+        scores[tokens] = np.where(values > -np.inf, _bounded(scores[tokens] + values), BANNED)
+    if row["mask"]:
+        allowed = np.unpackbits(extras.masks[row["mask"] - 1].view(np.uint8), count=len(scores), bitorder="little")
+        scores = np.where(allowed.view(bool), scores, BANNED)
     return scores
 
 

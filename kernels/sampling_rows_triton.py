@@ -1,7 +1,13 @@
 """How the sampling kernels read a row: its record, its logits and its noise."""
 
+from typing import Any
+
+import numpy as np
+import torch
 import triton
 import triton.language as tl
+from numpy.typing import NDArray
+from torch import Tensor
 
 from baton.kernels import sampling
 
@@ -11,6 +17,7 @@ BLOCK = tl.constexpr(2048)
 GROUP = tl.constexpr(64)
 
 SCORE_LIMIT = tl.constexpr(sampling.SCORE_LIMIT)
+BANNED = tl.constexpr(sampling.BANNED)
 ROW_WORDS = tl.constexpr(sampling.ROW.itemsize // 4)
 KEY_STEP = tl.constexpr(sampling.KEY_STEP)
 KEY_MULTIPLIER_0, KEY_MULTIPLIER_1 = map(tl.constexpr, sampling.KEY_MULTIPLIERS)
@@ -31,6 +38,24 @@ SEEN_START = _WORDS["seen_start"]
 SEEN_END = _WORDS["seen_end"]
 LOGPROBS = _WORDS["logprobs"]
 TOP_LOGPROBS = _WORDS["top_logprobs"]
+ENTROPY = _WORDS["entropy"]
+LISTED_START = _WORDS["listed_start"]
+LISTED_END = _WORDS["listed_end"]
+BIAS_START = _WORDS["bias_start"]
+BIAS_END = _WORDS["bias_end"]
+MASK = _WORDS["mask"]
+PROCESSED = _WORDS["processed"]
+
+
+def upload(records: NDArray[Any], device: torch.device) -> Tensor:
+    """As 32-bit words.
+
+    torch does not reuse a pinned buffer until the copies queued from it have run, so the host may run ahead.
+    """
+    words = records.view(np.int32)
+    staged = torch.empty(words.shape, dtype=torch.int32, pin_memory=device.type == "cuda")
+    staged.numpy()[:] = words
+    return staged.to(device, non_blocking=True)
 
 
 @triton.jit

@@ -16,75 +16,47 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from baton.kernels import sampling
-from baton.kernels.sampling import Logprobs
+from baton.kernels.sampling import NO_EXTRAS, Extras, Logprobs, most_listed
+from baton.kernels.sampling_edits_triton import edit_scores, is_edited
 from baton.kernels.sampling_logprobs_triton import take_logprobs
 from baton.kernels.sampling_rows_triton import (
     BLOCK,
-    FREQUENCY_PENALTY,
     GROUP,
     INVERSE_TEMPERATURE,
     LOG_MIN_P,
-    PRESENCE_PENALTY,
-    REPETITION_PENALTY,
-    SEEN_END,
-    SEEN_START,
     TOP_K,
     TOP_P,
     best_of,
-    bounded,
     float_field,
     gumbel_noise,
     int_field,
     load_logits,
     noise_key,
+    upload,
 )
 
 # Groups that `_pick` reads at a time.
 TILE = tl.constexpr(128)
-# Below every score.
-NO_FLOOR = tl.constexpr(-2 * sampling.SCORE_LIMIT)
-
-
-@triton.jit
-def _penalise(logits: tl.tensor, penalised: tl.tensor, rows: tl.tensor, seen: tl.tensor, VOCAB: tl.constexpr) -> None:
-    """Writes a block of a row's scores to `penalised`, if the row has penalties."""
-    row, block = tl.program_id(0).to(tl.int64), tl.program_id(1)
-    start, end = int_field(rows, row, SEEN_START), int_field(rows, row, SEEN_END)
-    if start < end:
-        ids = block * BLOCK + tl.arange(0, BLOCK)
-        tl.store(penalised + row * VOCAB + ids, load_logits(logits + row * VOCAB, ids, ids < VOCAB), ids < VOCAB)
-        tl.debug_barrier()
-        repetition = float_field(rows, row, REPETITION_PENALTY)
-        presence, frequency = float_field(rows, row, PRESENCE_PENALTY), float_field(rows, row, FREQUENCY_PENALTY)
-        while start < end:
-            entries = start + tl.arange(0, 512)
-            tokens = tl.load(seen + 2 * entries, entries < end, -1)
-            ours = (tokens >= block * BLOCK) & (tokens < tl.minimum((block + 1) * BLOCK, VOCAB))
-            counts = tl.load(seen + 2 * entries + 1, ours, 0).to(tl.float32)
-            values = load_logits(logits + row * VOCAB, tokens, ours)
-            values = tl.where(values < 0, values * repetition, tl.div_rn(values, repetition))
-            values = values - counts * frequency - tl.where(counts > 0, presence, 0.0)
-            tl.store(penalised + row * VOCAB + tokens, bounded(values), ours)
-            start += 512
+# Only banned tokens do not exceed this, so the filters never read a group that a mask has emptied.
+NO_FLOOR = tl.constexpr(sampling.BANNED)
 
 
 @triton.jit
 def _scores(source: tl.tuple, ids: tl.tensor, mask: tl.tensor) -> tl.tensor:
-    """A row's scores, and -inf where masked. `source` is its logits, its penalised scores and whether it has those."""
-    logits, penalised, has_penalties = source
-    return tl.load(penalised + ids, mask, -float("inf")) if has_penalties else load_logits(logits, ids, mask)
+    """A row's scores, and -inf where masked. `source` is its logits, its edited scores and whether it has those."""
+    logits, edited, has_edits = source
+    return tl.load(edited + ids, mask, -float("inf")) if has_edits else load_logits(logits, ids, mask)
 
 
 @triton.jit
-def _source(logits: tl.tensor, penalised: tl.tensor, rows: tl.tensor, row: tl.tensor, VOCAB: tl.constexpr) -> tl.tuple:
-    has_penalties = int_field(rows, row, SEEN_START) < int_field(rows, row, SEEN_END)
-    return logits + row * VOCAB, penalised + row * VOCAB, has_penalties
+def _source(logits: tl.tensor, edited: tl.tensor, rows: tl.tensor, row: tl.tensor, VOCAB: tl.constexpr) -> tl.tuple:
+    return logits + row * VOCAB, edited + row * VOCAB, is_edited(rows, row)
 
 
 @triton.jit
 def _scan(
     logits: tl.tensor,
-    penalised: tl.tensor,
+    edited: tl.tensor,
     rows: tl.tensor,
     summaries: tl.tensor,  # [rows, blocks, 4]: highest score, then weight and best race relative to it, then winner
     group_tops: tl.tensor,  # [rows, groups]
@@ -93,7 +65,7 @@ def _scan(
     row, block = tl.program_id(0).to(tl.int64), tl.program_id(1)
     groups = block * (BLOCK // GROUP) + tl.arange(0, BLOCK // GROUP)
     ids = groups[:, None] * GROUP + tl.arange(0, GROUP)[None, :]
-    scores = _scores(_source(logits, penalised, rows, row, VOCAB), ids, ids < VOCAB)
+    scores = _scores(_source(logits, edited, rows, row, VOCAB), ids, ids < VOCAB)
     tops = tl.max(scores, 1)
     top = tl.max(tops)
     summary = summaries + (row * tl.num_programs(1) + block) * 4
@@ -143,7 +115,7 @@ def _ranked(rank: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _top_k_floor(source: tl.tuple, listed: tl.tensor, tops: tl.tensor, k: tl.tensor, VOCAB: tl.constexpr) -> tl.tensor:
-    """A value that just the k best scores, and their equals, exceed. At least k scores exceed `low` throughout."""
+    """A value that just the k best scores, and their equals, exceed. `low` rises only while k scores exceed it."""
     low, ceiling = _rank(tl.full((), NO_FLOOR, tl.float32)), _rank(tl.max(tops))
     # First roughly, on the groups' tops, which are in registers: k groups above a value hold k scores above it.
     high = ceiling if k < tops.shape[0] else low
@@ -215,7 +187,7 @@ def _race_above(
 @triton.jit
 def _pick(
     logits: tl.tensor,
-    penalised: tl.tensor,
+    edited: tl.tensor,
     rows: tl.tensor,
     summaries: tl.tensor,
     group_tops: tl.tensor,
@@ -239,7 +211,7 @@ def _pick(
 
     if (inverse_temperature > 0) & ((top_k > 0) | (top_p < 1) | (log_min_p > -float("inf"))):
         source, softmax, key = (
-            _source(logits, penalised, rows, row, VOCAB),
+            _source(logits, edited, rows, row, VOCAB),
             (top, inverse_temperature),
             noise_key(rows, row),
         )
@@ -267,36 +239,38 @@ def _pick(
     tl.store(tokens + row, winner)
 
 
-def sample(logits: Tensor, rows: NDArray[np.void], seen: NDArray[np.int32]) -> tuple[Tensor, Logprobs | None]:
+def sample(
+    logits: Tensor, rows: NDArray[np.void], seen: NDArray[np.int32], extras: Extras = NO_EXTRAS
+) -> tuple[Tensor, Logprobs | None]:
     count, vocab = logits.shape
     tokens = logits.new_empty(count, dtype=torch.int32)
     if not count:
         return tokens, None
-    if not logits.is_contiguous() or logits.data_ptr() % 16:
-        # Another alignment would compile another kernel, which might sum in another order.
-        logits = logits.clone(memory_format=torch.contiguous_format)
-    records = _upload(rows.view(np.int32), logits.device)
+    logits, records = _aligned(logits), upload(rows, logits.device)
     blocks = triton.cdiv(vocab, BLOCK.value)
     groups = blocks * BLOCK.value // GROUP.value
     summaries = logits.new_empty((count, blocks, 4), dtype=torch.float32)
     group_tops = logits.new_empty((count, groups), dtype=torch.float32)
     group_lists = logits.new_empty((count, groups), dtype=torch.int32)
-    penalised = summaries  # a stand-in of the right type, which no row reads
+    edited = summaries  # a stand-in of the right type, which no row reads
+    if len(seen) or len(extras.biases) or len(extras.masks) or extras.processed:
+        edited = edit_scores(logits, records, seen, extras)
+    shared = logits, edited, records, summaries, group_tops
     # Without fused multiply-adds, an expression has one value in all these kernels, and it is the CPU's.
-    if len(seen):
-        penalised = torch.empty_like(logits, dtype=torch.float32)
-        _penalise[count, blocks](
-            logits, penalised, records, _upload(seen, logits.device), vocab, enable_fp_fusion=False
-        )
-    shared = logits, penalised, records, summaries, group_tops
     _scan[count, blocks](*shared, vocab, enable_fp_fusion=False)
     padded_blocks = triton.next_power_of_2(blocks)
     _pick[(count,)](*shared, group_lists, tokens, vocab, blocks, padded_blocks, num_warps=16, enable_fp_fusion=False)
-    return tokens, take_logprobs(logits, records, tokens) if rows["logprobs"].any() else None
+    if not rows["logprobs"].any():
+        return tokens, None
+    return tokens, take_logprobs(logits, records, tokens, extras.listed, most_listed(rows))
 
 
-def _upload(words: NDArray[np.int32], device: torch.device) -> Tensor:
-    """torch does not reuse a pinned buffer until the copies queued from it have run, so the host may run ahead."""
-    staged = torch.empty(words.shape, dtype=torch.int32, pin_memory=device.type == "cuda")
-    staged.numpy()[:] = words
-    return staged.to(device, non_blocking=True)
+def score(logits: Tensor, rows: NDArray[np.void], tokens: Tensor, listed: NDArray[np.int32]) -> Logprobs:
+    return take_logprobs(_aligned(logits), upload(rows, logits.device), _aligned(tokens), listed, most_listed(rows))
+
+
+def _aligned(tensor: Tensor) -> Tensor:
+    """Another alignment would compile another kernel, which might sum in another order."""
+    if tensor.is_contiguous() and tensor.data_ptr() % 16 == 0:
+        return tensor
+    return tensor.clone(memory_format=torch.contiguous_format)

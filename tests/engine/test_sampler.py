@@ -12,7 +12,7 @@ from transformers import (
     TopPLogitsWarper,
 )
 
-from baton.engine.core.plan import Span
+from baton.engine.core.plan import Sampled, Span
 from baton.engine.core.sequence import Sequence
 from baton.engine.sampler import Sampler
 from baton.kernels import sampling_triton
@@ -40,6 +40,7 @@ FILTERS = [
 def path(request, monkeypatch):
     if request.param == "interpreter":
         monkeypatch.setattr("baton.engine.sampler.sample", sampling_triton.sample)
+        monkeypatch.setattr("baton.engine.sampler.score", sampling_triton.score)
     return request.param
 
 
@@ -201,7 +202,7 @@ def test_logprobs_are_of_the_raw_logits_with_ties_in_id_order(path, dtype):
         assert sampled.logprob == pytest.approx(row[sampled.token].item(), abs=1e-5)
         assert list(sampled.top_tokens) == tokens[:count].tolist()
         assert sampled.top_logprobs == pytest.approx(values[:count].tolist(), abs=1e-5)
-    assert unasked[1:] == (0.0, (), ())
+    assert unasked == Sampled(unasked.token)
 
 
 def test_a_small_vocabulary_gives_all_its_tokens_as_the_top(path):

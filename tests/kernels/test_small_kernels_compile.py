@@ -57,7 +57,7 @@ def launch_all():
 def test_every_dtype_compiles_with_no_variant_for_a_batch_size():
     kernels = compile_for_sm90(launch_all)
     variants = {"_rms_norm": 2, "_silu_and_mul": 1, "_rope_and_store": 2, "_move_pages": 3}
-    variants |= dict.fromkeys(["_penalise", "_scan", "_pick", "_weigh_groups", "_write_logprobs"], 1)
+    variants |= dict.fromkeys(["_edit", "_scan", "_pick", "_weigh_groups", "_write_logprobs"], 1)
     assert Counter(kernel.name for kernel in kernels) == {name: n * len(DTYPES) for name, n in variants.items()}
     # Only the odd vocabulary, whose loads are not vectors, may spill.
     assert len([kernel for kernel in kernels if kernel.stack_bytes]) <= 1
