@@ -17,8 +17,8 @@ from baton.cluster.keys import Keys
 from baton.gateway import chat, completions, native, views
 from baton.gateway.auth import RequireKey
 from baton.gateway.body import read_json
-from baton.gateway.errors import code_name, handle_exception, json_response
-from baton.gateway.generation import Generation
+from baton.gateway.errors import handle_exception, json_response
+from baton.gateway.generation import generation_route
 from baton.gateway.metrics import Metrics
 from baton.gateway.reply import Call
 from baton.proto import inference_pb2 as pb
@@ -58,15 +58,7 @@ class Gateway:
         return app
 
     def _generation_route(self, path: str, translate: Callable[[Any], Call]) -> Route:
-        async def endpoint(request: Request) -> Response:
-            try:
-                call = translate(await read_json(request))
-            except RequestError as error:
-                self._metrics.requests.labels(path, code_name(error)).inc()
-                raise
-            return Generation(call, self._client, self._metrics, path)
-
-        return Route(path, endpoint, methods=["POST"])
+        return generation_route(path, translate, self._client, self._metrics)
 
     async def abort_request(self, request: Request) -> Response:
         if rid := native.rid_to_abort(await read_json(request)):

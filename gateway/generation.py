@@ -2,18 +2,22 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator
+from collections.abc import Callable
 from contextlib import aclosing
+from typing import Any
 
+from starlette.requests import Request
 from starlette.responses import Response
+from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
 from baton.client.client import Client
-from baton.client.inbox import Inbox
 from baton.cluster.errors import RequestError
+from baton.gateway.batch import stream_events, whole_events
+from baton.gateway.body import read_json
 from baton.gateway.errors import code_name, error_object, error_response, in_callers_terms, json_response
 from baton.gateway.metrics import Metrics
-from baton.gateway.reply import FINISH_REASONS, Call, frames
+from baton.gateway.reply import FINISH_REASONS, Call, choice_ranges
 from baton.proto import inference_pb2 as pb
 
 STREAM_HEADERS = (
@@ -21,7 +25,20 @@ STREAM_HEADERS = (
     (b"cache-control", b"no-cache"),
     (b"x-accel-buffering", b"no"),  # or nginx holds events back
 )
-DONE = b"data: [DONE]\n\n"
+
+
+def generation_route(path: str, translate: Callable[[Any], Call], client: Client, metrics: Metrics) -> Route:
+    """`translate` takes the body's JSON."""
+
+    async def endpoint(request: Request) -> Response:
+        try:
+            call = translate(await read_json(request))
+        except RequestError as error:
+            metrics.requests.labels(path, code_name(error)).inc()
+            raise
+        return Generation(call, client, metrics, path)
+
+    return Route(path, endpoint, methods=["POST"])
 
 
 class Generation(Response):
@@ -32,8 +49,11 @@ class Generation(Response):
         self._route = route
         self._outcome = "disconnected"
         self._started_at = time.monotonic()
-        self._first_token_at = 0.0
-        self._prompt_tokens = 0
+        ranges = choice_ranges(call.requests)
+        self._unfinished = ranges[-1].stop
+        # A prompt counts once, with its first choice.
+        self._prompt_tokens = {choices.start: 0 for choices in ranges}
+        self._first_token_at: dict[int, float] = {}
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         answer = asyncio.create_task(self._answer(scope, receive, send))
@@ -51,57 +71,62 @@ class Generation(Response):
             self._metrics.requests.labels(self._route, self._outcome).inc()
 
     async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
-        async with aclosing(self._client.generate(self._call.request)) as events:
-            try:
-                if self._call.stream:
-                    return await self._stream(events, send)
-                response = json_response(self._call.reply.whole(await self._merge(events)))
-            except RequestError as error:
-                response = error_response(self._failed(error))
+        call = self._call
+        try:
+            if call.stream:
+                return await self._stream(send)
+            response = json_response(call.reply.whole(*await whole_events(self._client, call.requests, self._observe)))
+        except RequestError as error:
+            response = error_response(self._failed(error))
         return await response(scope, receive, send)
 
-    async def _merge(self, events: AsyncIterator[pb.GenerateEvent]) -> pb.GenerateEvent:
-        merged = Inbox()
-        async for event in events:
-            self._observe(event)
-            merged.put(event)
-        return await merged.get()
-
-    async def _stream(self, events: AsyncIterator[pb.GenerateEvent], send: Send) -> None:
-        event = await anext(events)
-        await send({"type": "http.response.start", "status": 200, "headers": STREAM_HEADERS})
+    async def _stream(self, send: Send) -> None:
         reply = self._call.reply
-        try:
-            while not self._observe(event):
-                body = frames(reply.chunks(event)) if event.HasField("accepted") else reply.middle_frames(event)
-                if body:
-                    await send({"type": "http.response.body", "body": body, "more_body": True})
-                event = await anext(events)
-            chunks = reply.chunks(event)
-        except RequestError as error:
-            chunks = [error_object(self._failed(error))]
-        await send({"type": "http.response.body", "body": frames(chunks) + DONE})
+        async with aclosing(stream_events(self._client, self._call.requests)) as events:
+            event = await anext(events)
+            await send({"type": "http.response.start", "status": 200, "headers": STREAM_HEADERS})
+            try:
+                while True:
+                    body = reply.middle_frames(event) if self._observe(event) else reply.frames(event)
+                    if not self._unfinished:
+                        break
+                    if body:
+                        await send({"type": "http.response.body", "body": body, "more_body": True})
+                    event = await anext(events)
+                body += reply.closing_frames(None)
+            except RequestError as error:
+                body = reply.closing_frames(error_object(self._failed(error)))
+        await send({"type": "http.response.body", "body": body})
 
     def _failed(self, error: RequestError) -> RequestError:
         self._outcome = code_name(error)
         return in_callers_terms(error, self._call.names)
 
     def _observe(self, event: pb.GenerateEvent) -> bool:
-        """Keeps the metrics. True for the last event."""
-        metrics = self._metrics
-        if not self._first_token_at:
-            self._prompt_tokens += event.accepted.prompt_tokens
-            if event.token_ids:
-                self._first_token_at = time.monotonic()
-                metrics.first_token_s.observe(self._first_token_at - self._started_at)
-        if not event.HasField("finish"):
+        """Keeps the metrics. True for an event that is neither its choice's first nor its last."""
+        is_first = event.choice not in self._first_token_at and self._observe_start(event)
+        if event.HasField("finish"):
+            self._observe_finish(event)
             return False
-        now, tokens = time.monotonic(), event.finish.completion_tokens
-        self._outcome = FINISH_REASONS[event.finish.reason]
-        metrics.duration_s.observe(now - self._started_at)
-        if tokens > 1:
-            metrics.per_token_s.observe((now - self._first_token_at) / (tokens - 1))
-        metrics.tokens.labels("prompt").inc(self._prompt_tokens)
-        metrics.tokens.labels("cached").inc(event.cached_tokens)
+        return not is_first
+
+    def _observe_start(self, event: pb.GenerateEvent) -> bool:
+        if event.token_ids:
+            now = self._first_token_at[event.choice] = time.monotonic()
+            self._metrics.first_token_s.observe(now - self._started_at)
+        if event.choice in self._prompt_tokens:
+            self._prompt_tokens[event.choice] += event.accepted.prompt_tokens
+        return event.HasField("accepted")
+
+    def _observe_finish(self, event: pb.GenerateEvent) -> None:
+        metrics, now, tokens = self._metrics, time.monotonic(), event.finish.completion_tokens
+        self._unfinished -= 1
+        if not self._unfinished:
+            self._outcome = FINISH_REASONS[event.finish.reason]
+            metrics.duration_s.observe(now - self._started_at)
+        if tokens > 1 and event.choice in self._first_token_at:
+            metrics.per_token_s.observe((now - self._first_token_at[event.choice]) / (tokens - 1))
+        if event.choice in self._prompt_tokens:
+            metrics.tokens.labels("prompt").inc(self._prompt_tokens[event.choice])
+            metrics.tokens.labels("cached").inc(event.cached_tokens)
         metrics.tokens.labels("completion").inc(tokens)
-        return True
