@@ -10,6 +10,8 @@ from torch import Tensor
 from baton.kernels.attention_work import Geometry, Ints, Spans, ranks
 
 WORKSPACE_BYTES = 256 << 20
+# One module then serves both phases. Its FA3 kernels take minutes more to compile, and lose to cuDNN's.
+KERNELS = "fa2"
 HEAD_DIMS = (64, 128, 256)
 
 
@@ -47,9 +49,11 @@ class FlashInfer:
 
     def _new_wrapper(self, graph_rows: int) -> Any:
         if self._chunks:
-            return flashinfer.BatchPrefillWithPagedKVCacheWrapper(self._workspace, "HND")
+            return flashinfer.BatchPrefillWithPagedKVCacheWrapper(self._workspace, "HND", backend=KERNELS)
         buffers = (self._ints(graph_rows + 1), self._graph_pages, self._ints(graph_rows)) if graph_rows else ()
-        return flashinfer.BatchDecodeWithPagedKVCacheWrapper(self._workspace, "HND", graph_rows > 0, True, *buffers)
+        return flashinfer.BatchDecodeWithPagedKVCacheWrapper(
+            self._workspace, "HND", graph_rows > 0, True, *buffers, backend=KERNELS
+        )
 
     def _plan(self, wrapper: Any, spans: Spans, padding_rows: int) -> None:
         """A padding row reads the first position of page 0."""

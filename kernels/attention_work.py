@@ -121,7 +121,7 @@ def choose_tiles(geometry: Geometry, shared_bytes: int) -> tuple[Tile, Tile]:
         return Tile(queries, 32, 4, 3), Tile(max(queries, 64), 32, 8, 3)
     if geometry.exact:  # its second accumulator leaves registers for fewer keys
         return Tile(queries, 64, 4, 3), Tile(128, 64, 8, 5)
-    return Tile(queries, 128, 4, 2), Tile(128, 128, 8, 3)
+    return Tile(queries, 128, 4, 3 if geometry.fp8_cache else 2), Tile(128, 128, 8, 3)
 
 
 def segment_bounds(context_length: int) -> Ints:

@@ -78,6 +78,7 @@ class Fp8Linear:
         self._scales = weight.scales.view(1, -1)
         self._bias = bias
         self._dtype = dtype
+        # Our kernel and torch's differ in a few results of a million.
         self._triton_rows = 0 if exact else TRITON_ROWS
         if exact and values.is_cuda:
             self._check_rows_are_independent(values)
