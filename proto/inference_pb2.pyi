@@ -351,18 +351,20 @@ class GenerateEvent(_message.Message):
     def __init__(self, accepted: _Optional[_Union[Accepted, _Mapping]] = ..., token_ids: _Optional[_Iterable[int]] = ..., text: _Optional[str] = ..., text_offset: _Optional[int] = ..., logprobs: _Optional[_Iterable[_Union[TokenLogprob, _Mapping]]] = ..., cached_tokens: _Optional[int] = ..., finish: _Optional[_Union[Finish, _Mapping]] = ..., error: _Optional[_Union[Error, _Mapping]] = ..., tag: _Optional[int] = ..., choice: _Optional[int] = ..., reasoning_text: _Optional[str] = ..., tool_calls: _Optional[_Iterable[_Union[ToolCall, _Mapping]]] = ..., prompt: _Optional[_Union[PromptReport, _Mapping]] = ..., entropies: _Optional[_Iterable[float]] = ..., hidden_states: _Optional[_Union[Matrix, _Mapping]] = ..., result: _Optional[_Iterable[float]] = ...) -> None: ...
 
 class PromptReport(_message.Message):
-    __slots__ = ("token_ids", "text", "logprobs", "first_is_unscored", "hidden_states")
+    __slots__ = ("token_ids", "text", "logprobs", "first_is_unscored", "hidden_states", "text_offsets")
     TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
     TEXT_FIELD_NUMBER: _ClassVar[int]
     LOGPROBS_FIELD_NUMBER: _ClassVar[int]
     FIRST_IS_UNSCORED_FIELD_NUMBER: _ClassVar[int]
     HIDDEN_STATES_FIELD_NUMBER: _ClassVar[int]
+    TEXT_OFFSETS_FIELD_NUMBER: _ClassVar[int]
     token_ids: _containers.RepeatedScalarFieldContainer[int]
     text: str
     logprobs: _containers.RepeatedCompositeFieldContainer[TokenLogprob]
     first_is_unscored: bool
     hidden_states: Matrix
-    def __init__(self, token_ids: _Optional[_Iterable[int]] = ..., text: _Optional[str] = ..., logprobs: _Optional[_Iterable[_Union[TokenLogprob, _Mapping]]] = ..., first_is_unscored: _Optional[bool] = ..., hidden_states: _Optional[_Union[Matrix, _Mapping]] = ...) -> None: ...
+    text_offsets: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, token_ids: _Optional[_Iterable[int]] = ..., text: _Optional[str] = ..., logprobs: _Optional[_Iterable[_Union[TokenLogprob, _Mapping]]] = ..., first_is_unscored: _Optional[bool] = ..., hidden_states: _Optional[_Union[Matrix, _Mapping]] = ..., text_offsets: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Accepted(_message.Message):
     __slots__ = ("rid", "model", "seed", "prompt_tokens", "max_new_tokens")
