@@ -2,7 +2,6 @@
 
 import json
 import math
-import re
 from collections.abc import Mapping
 from datetime import datetime
 from typing import Any, NoReturn
@@ -15,43 +14,71 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from baton.cluster.errors import RequestError, StartError
 from baton.proto import inference_pb2 as pb
+from baton.router.call_formats import HERMES, CallFormat
+from baton.router.messages import read_messages
+from baton.router.template_habits import find_habits
 
 # What we pass ourselves, then options of Transformers' own call, which a template would silently ignore.
 RESERVED_NAMES = frozenset(
     {"messages", "tools", "documents", "add_generation_prompt", "raise_exception", "strftime_now"}
     | {"conversation", "chat_template", "continue_final_message", "tokenize", "padding", "truncation", "max_length"}
 )
+# Marks where a continued message ends, since only the template knows what it writes after one.
+END_OF_TEXT = "BATON0CONTINUES0HERE"
+
+Json = dict[str, Any]
 
 
 class ChatTemplate:
-    def __init__(self, source: str, special_tokens: Mapping[str, str]) -> None:
+    def __init__(self, source: str, variables: Mapping[str, Any], name: str = "the model's chat template") -> None:
         sandbox = ImmutableSandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
         )
         sandbox.filters["tojson"] = _to_json
         sandbox.globals.update(
-            special_tokens, raise_exception=_refuse, strftime_now=lambda format: datetime.now().strftime(format)
+            variables, raise_exception=_refuse, strftime_now=lambda format: datetime.now().strftime(format)
         )
         try:
             self._template = sandbox.from_string(source)
         except TemplateSyntaxError as error:
-            raise StartError(f"the model's chat template is invalid at line {error.lineno}: {error.message}") from error
-        self._role_aliases = {} if re.search("""["']developer["']""", source) else {"developer": "system"}
+            raise StartError(f"{name} is invalid at line {error.lineno}: {error.message}") from error
+        self.source = source
+        self.habits = find_habits(source, self._try)
 
-    def render(self, chat: pb.Chat) -> str:
+    def render(self, chat: pb.Chat, calls: CallFormat = HERMES) -> str:
+        """`calls` is the form in which tools are explained, if the template does not explain them itself."""
         variables = _read_kwargs(chat)
-        messages = [self._read_message(message) for message in chat.messages]
+        messages, tools = read_messages(chat, self.habits, calls)
+        if not chat.continue_final_message:
+            cue = chat.add_generation_prompt or not chat.HasField("add_generation_prompt")
+            return self._run(messages, tools, cue, variables)
+        if chat.add_generation_prompt:
+            message = "continue_final_message and add_generation_prompt cannot both be true"
+            raise RequestError(message, "continue_final_message")
+        last = messages[-1]
+        holder, key = (last["content"][-1], "text") if isinstance(last["content"], list) else (last, "content")
+        holder[key] = f"{holder[key] or ''}{END_OF_TEXT} "
+        text, found, rest = self._run(messages, tools, False, variables).rpartition(END_OF_TEXT)
+        if not found:
+            message = "continue_final_message is set, but the chat template leaves the last message's text out"
+            raise RequestError(message, "continue_final_message")
+        # A template that took our space away would have trimmed the message's own.
+        return text if rest.startswith(" ") else text.rstrip()
+
+    def _run(self, messages: list[Json], tools: list[Json] | None, cue: bool, variables: Json) -> str:
         try:
             return self._template.render(
-                variables, messages=messages, tools=None, documents=None, add_generation_prompt=True
+                variables, messages=messages, tools=tools, documents=None, add_generation_prompt=cue
             )
         except Exception as error:  # a template is a program, and the request is its input
             reason = " ".join(str(error)[:500].split())
             raise RequestError(f"the model's chat template refused the messages: {reason}", "messages") from error
 
-    def _read_message(self, message: pb.ChatMessage) -> dict[str, str]:
-        fields = {"role": self._role_aliases.get(message.role, message.role), "content": message.content}
-        return fields | {"name": message.name} if message.name else fields
+    def _try(self, messages: list[Json], tools: list[Json] | None) -> str:
+        try:
+            return self._run(messages, tools, True, {})
+        except RequestError:
+            return ""
 
 
 def _read_kwargs(chat: pb.Chat) -> dict[str, Any]:

@@ -3,7 +3,7 @@
 import codecs
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import tokenizers
@@ -27,14 +27,17 @@ class Vocabulary:
         steps = _decoder_steps(backend)
         kinds = [step["type"] for step in steps]
         self.byte_level = kinds == ["ByteLevel"]
-        self.strips_first_space = steps == [*SENTENCEPIECE_STEPS, STRIP_FIRST_SPACE]
+        self.strips_first_space = steps == [*SENTENCEPIECE_STEPS, STRIP_FIRST_SPACE] or kinds == ["WordPiece"]
         if not (self.byte_level or self.strips_first_space or steps == SENTENCEPIECE_STEPS):
             raise StartError(
                 f"the tokenizer's decoder ({', '.join(kinds) or 'none'}) is not supported: "
-                "it must be byte-level, or SentencePiece with byte fallback"
+                "it must be byte-level, WordPiece, or SentencePiece with byte fallback"
             )
         spellings = [backend.id_to_token(token) or "" for token in range(max(backend.get_vocab().values()) + 1)]
-        self._pieces = _byte_level_pieces(spellings) if self.byte_level else _sentencepiece_pieces(spellings)
+        if kinds == ["WordPiece"]:
+            self._pieces = _word_pieces(spellings, steps[0]["prefix"])
+        else:
+            self._pieces = _byte_level_pieces(spellings) if self.byte_level else _sentencepiece_pieces(spellings)
         self.longest_token_bytes = max(map(len, self._pieces))
         added = backend.get_added_tokens_decoder()
         self.special_ids = frozenset(token for token, entry in added.items() if entry.special)
@@ -51,9 +54,13 @@ class Detokenizer:
     of SentencePiece byte tokens turns the whole run into U+FFFD; here the run's valid characters, already sent, stay.
     """
 
-    def __init__(self, vocabulary: Vocabulary, skip_special_tokens: bool, context: Sequence[int] = ()) -> None:
+    def __init__(
+        self, vocabulary: Vocabulary, skip_special_tokens: bool, context: Sequence[int] = (), kept: Collection[int] = ()
+    ) -> None:
         self._vocabulary = vocabulary
         self._skipped = vocabulary.special_ids if skip_special_tokens else frozenset()
+        if kept:
+            self._skipped = self._skipped.difference(kept)
         self._strip_space = vocabulary.strips_first_space
         self._partial = b""
         # Only the end of the context matters: whether it has text at all, and whether it stops inside a character.
@@ -112,6 +119,10 @@ def _byte_level_pieces(spellings: list[str]) -> list[bytes]:
             return spelling.encode()
 
     return [piece(spelling) for spelling in spellings]
+
+
+def _word_pieces(spellings: list[str], prefix: str) -> list[bytes]:
+    return [(word[len(prefix) :] if word.startswith(prefix) else " " + word).encode() for word in spellings]
 
 
 def _sentencepiece_pieces(spellings: list[str]) -> list[bytes]:

@@ -13,20 +13,23 @@ class StopStrings:
         self._held = ""
         self.matched: str | None = None
 
-    def add(self, piece: str) -> str:
-        """Returns the text that is safe to send. Once `matched` is set, that was the last of it."""
+    def add(self, piece: str, may_stop: bool = True) -> str:
+        """Returns the text that is safe to send. Once `matched` is set, that was the last of it.
+
+        Unless `may_stop`, a stop string that this piece completes is ordinary text.
+        """
         text, self._held = self._held + piece, ""
         if self._initials.isdisjoint(text):
             return text
         # Of two that start together, the shorter sorts first, and was complete first.
-        if matches := [(text.index(stop), stop) for stop in self._stops if stop in text]:
+        if may_stop and (matches := [(text.index(stop), stop) for stop in self._stops if stop in text]):
             start, self.matched = min(matches)
             return text[: start + len(self.matched) if self._keep_match else start]
         # A position that fails here is sent, so none is tried in vain twice.
         for start, character in enumerate(text):
             if character in self._initials:
                 tail = text[start:]
-                if any(stop.startswith(tail) for stop in self._stops):
+                if any(stop.startswith(tail) and stop != tail for stop in self._stops):
                     self._held = tail
                     return text[:start]
         return text

@@ -15,7 +15,7 @@ from baton.cluster.process import follow_parent
 class TokenizerExport(TypedDict):
     backend: str  # for tokenizers.Tokenizer.from_str
     split_special_tokens: bool
-    chat_template: str | None
+    chat_templates: dict[str, str]  # by name; a model's only one is "default"
     special_tokens: dict[str, str]  # bos_token and the like, which templates read
     eos_token_id: int | None
 
@@ -24,11 +24,11 @@ def export_tokenizer(folder: str | Path) -> TokenizerExport:
     from transformers import AutoTokenizer
 
     tokenizer: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=False, local_files_only=True)
-    template = tokenizer.chat_template
+    templates = tokenizer.chat_template or {}
     return TokenizerExport(
         backend=tokenizer.backend_tokenizer.to_str(),
         split_special_tokens=tokenizer.split_special_tokens,
-        chat_template=template.get("default") if isinstance(template, dict) else template,
+        chat_templates=templates if isinstance(templates, dict) else {"default": templates},
         special_tokens=tokenizer.special_tokens_map,
         eos_token_id=tokenizer.eos_token_id,
     )

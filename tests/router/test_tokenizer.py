@@ -100,8 +100,8 @@ def test_a_tokenizer_that_needs_the_folders_own_code_is_refused_in_one_line(tmp_
 
 def test_an_unknown_decoder_is_refused_by_name(tmp_path):
     backend = sentencepiece_backend()
-    backend.decoder = decoders.WordPiece()
-    with pytest.raises(StartError, match="WordPiece"):
+    backend.decoder = decoders.CTC()
+    with pytest.raises(StartError, match="CTC"):
         quick_intake(write_model("mistral", tmp_path, backend))
 
 

@@ -94,7 +94,7 @@ def write_model(kind: str, folder: Path, backend=None, **tokenizer_config) -> Pa
 
 def quick_intake(folder: Path) -> Intake:
     """Asks Transformers in this process, which saves starting a child for each test."""
-    with patch("baton.router.intake.load_tokenizer", lambda folder: Tokenizer(export_tokenizer(folder))):
+    with patch("baton.router.intake.load_tokenizer", lambda folder, *rest: Tokenizer(export_tokenizer(folder), *rest)):
         return Intake(folder, "served")
 
 
