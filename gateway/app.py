@@ -14,7 +14,7 @@ from starlette.routing import Route
 from baton.client.client import Client
 from baton.cluster.errors import RequestError
 from baton.cluster.keys import Keys
-from baton.gateway import chat, completions, native, responses, views
+from baton.gateway import chat, completions, embeddings, native, rerank, responses, score, views
 from baton.gateway.auth import RequireKey
 from baton.gateway.body import read_json
 from baton.gateway.errors import handle_exception, json_response
@@ -39,6 +39,12 @@ class Gateway:
             self._generation_route("/v1/chat/completions", chat.translate),
             self._generation_route("/v1/completions", completions.translate),
             self._generation_route("/v1/responses", responses.translate),
+            self._generation_route("/v1/embeddings", embeddings.translate),
+            self._generation_route("/encode", embeddings.translate_native),
+            self._generation_route("/v1/rerank", rerank.translate),
+            self._generation_route("/rerank", rerank.translate_cohere),
+            self._generation_route("/v2/rerank", rerank.translate_cohere),
+            self._generation_route("/v1/score", score.translate),
             self._generation_route("/generate", native.translate),
             Route("/abort_request", self.abort_request, methods=["POST"]),
             Route("/v1/models", self.models),
