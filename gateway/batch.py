@@ -73,7 +73,7 @@ def _sources(client: Client, requests: Sequence[pb.GenerateRequest]) -> list[Eve
     if ranges[-1].stop > MAX_BATCH_CHOICES:
         raise RequestError(f"n must ask for at most {MAX_BATCH_CHOICES} replies in all.", "n")
     labels = [f"Item {index} of the batch: " for index in range(len(requests))] if len(requests) > 1 else [""]
-    return [_renumbered(client.generate(each), *rest) for each, *rest in zip(requests, ranges, labels, strict=True)]
+    return list(map(_renumbered, map(client.generate, requests), ranges, labels))
 
 
 async def _renumbered(source: Events, choices: range, label: str) -> Events:

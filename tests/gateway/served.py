@@ -15,6 +15,7 @@ from baton.gateway.server import HttpServer
 from tests.client.scripted_router import scripted_router, until
 
 CHAT, COMPLETIONS, GENERATE = "/v1/chat/completions", "/v1/completions", "/generate"
+RESPONSES = "/v1/responses"
 BODIES = {
     CHAT: {"messages": [{"role": "user", "content": "hi"}]},
     COMPLETIONS: {"prompt": "hi"},
@@ -35,7 +36,7 @@ async def served_gateway():
         async with httpx.AsyncClient(base_url=url, trust_env=False, verify=False, timeout=30) as http:
 
             async def post(path, **fields):
-                return await http.post(path, json=BODIES[path] | fields)
+                return await http.post(path, json=BODIES.get(path, {"input": "hi"}) | fields)
 
             try:
                 yield SimpleNamespace(router=router, members=members, url=url, port=port, http=http, post=post)

@@ -6,9 +6,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from baton.cluster.errors import RequestError
-from baton.gateway import body, chat, completions, native
+from baton.gateway import body, chat, completions, conversation, native
 from baton.proto import inference_pb2 as pb
-from tests.gateway.served import BODIES, CHAT, COMPLETIONS, GENERATE, chunks_of, error_of
+from tests.gateway.served import BODIES, CHAT, COMPLETIONS, GENERATE, RESPONSES, chunks_of, error_of
 
 
 def nested(depth, wrap=lambda value: {"a": value}):
@@ -23,12 +23,22 @@ def said(content, **fields):
 
 
 REFUSED = [
-    (CHAT, {"n": 2}, "n"),
+    (CHAT, {"n": 0}, "n"),
+    (CHAT, {"n": 2**32 - 1}, "n"),
     (CHAT, {"n": True}, "n"),
-    (CHAT, {"tools": [{"type": "function"}]}, "tools"),
-    (CHAT, {"tool_choice": "required"}, "tool_choice"),
-    (CHAT, {"response_format": {"type": "json_object"}}, "response_format"),
-    (CHAT, {"logit_bias": {"1": 1}}, "logit_bias"),
+    (CHAT, {"tools": [{"type": "function"}]}, "tools[0].function"),
+    (CHAT, {"tools": [{"type": "custom", "custom": {"name": "f"}}]}, "tools[0].type"),
+    (CHAT, {"tools": [{"type": "function", "name": "f"}]}, "tools[0].name"),
+    (CHAT, {"tool_choice": "any"}, "tool_choice"),
+    (CHAT, {"functions": [{"name": "f"}]}, "functions"),
+    (CHAT, {"response_format": {"type": "json_schema", "json_schema": {}}}, "response_format.json_schema.schema"),
+    (CHAT, {"response_format": {"type": "json_object"}, "guided_regex": "a"}, "guided_regex"),
+    (CHAT, {"structured_outputs": {"whitespace_pattern": " "}}, "structured_outputs.whitespace_pattern"),
+    (CHAT, {"logit_bias": {"the": 1}}, "logit_bias"),
+    (CHAT, {"logit_bias": {"9" * 19: 1}}, "logit_bias"),
+    (CHAT, {"min_tokens": 1, "min_new_tokens": 2}, "min_tokens"),
+    (CHAT, {"reasoning_effort": "high"}, "reasoning_effort"),
+    (CHAT, said("hi", tool_call_id="a"), "messages[0].tool_call_id"),
     (CHAT, {"store": True}, "store"),
     (CHAT, {"temprature": 1}, "temprature"),
     (CHAT, {"temperature": "hot"}, "temperature"),
@@ -49,17 +59,28 @@ REFUSED = [
     (CHAT, said([{"type": "image_url", "image_url": {"url": "x"}}]), "messages[0].content[0].type"),
     (CHAT, {"chat_template_kwargs": nested(17)}, "chat_template_kwargs"),
     (CHAT, {"chat_template_kwargs": {"a": [10**400]}}, "chat_template_kwargs"),
-    (COMPLETIONS, {"prompt": ["a", "b"]}, "prompt"),
+    (COMPLETIONS, {"prompt": [[1], ["b"]]}, "prompt[1][0]"),
     (COMPLETIONS, {"prompt": [1, "b"]}, "prompt[1]"),
     (COMPLETIONS, {"prompt": [2**64]}, "prompt[0]"),
-    (COMPLETIONS, {"echo": True}, "echo"),
-    (COMPLETIONS, {"suffix": "x"}, "suffix"),
+    (COMPLETIONS, {"best_of": 3, "n": 2}, "best_of"),
     (COMPLETIONS, {"logprobs": -1}, "logprobs"),
+    (RESPONSES, {"previous_response_id": "resp_1"}, "previous_response_id"),
+    (RESPONSES, {"conversation": "conv_1"}, "conversation"),
+    (RESPONSES, {"store": True}, "store"),
+    (RESPONSES, {"background": True}, "background"),
+    (RESPONSES, {"truncation": "auto"}, "truncation"),
+    (RESPONSES, {"n": 2}, "n"),
+    (RESPONSES, {"reasoning": {"effort": "high"}}, "reasoning.effort"),
+    (RESPONSES, {"include": ["message.output_text.logprobs"]}, "include"),
+    (RESPONSES, {"tools": [{"type": "web_search"}]}, "tools[0].type"),
+    (RESPONSES, {"text": {"format": {"type": "json_schema", "name": "n"}}}, "text.format.schema"),
+    (RESPONSES, {"input": [{"type": "item_reference", "id": "msg_1"}]}, "input[0].type"),
+    (RESPONSES, {"input": [{"role": "user", "content": [{"type": "input_image"}]}]}, "input[0].content[0].type"),
     (GENERATE, {"lora_path": "x"}, "lora_path"),
     (GENERATE, {"text": None}, "text"),
     (GENERATE, {"input_ids": [1]}, "text"),
-    (GENERATE, {"text": None, "input_ids": ["a"]}, "input_ids"),
-    (GENERATE, {"sampling_params": {"regex": "a"}}, "sampling_params.regex"),
+    (GENERATE, {"text": None, "input_ids": ["a"]}, "input_ids[0]"),
+    (GENERATE, {"sampling_params": {"stop_regex": "a"}}, "sampling_params.stop_regex"),
     (GENERATE, {"sampling_params": {"top_k": 1.5}}, "sampling_params.top_k"),
 ]
 
@@ -75,7 +96,7 @@ async def test_neutral_values_and_fields_without_effect_are_accepted(gateway):
     neutral = {"n": 1, "logit_bias": {}, "user": "u", "metadata": {"a": "b"}, "store": False, "stop": []}
     assert (await gateway.post(CHAT, **neutral, tools=[], response_format={"type": "text"})).is_success
     assert (await gateway.post(COMPLETIONS, **neutral, echo=False, best_of=1, suffix=None)).is_success
-    assert (await gateway.post(CHAT, chat_template_kwargs=nested(chat.MAX_KWARGS_DEPTH))).is_success
+    assert (await gateway.post(CHAT, chat_template_kwargs=nested(conversation.MAX_KWARGS_DEPTH))).is_success
     assert (await gateway.http.post(GENERATE, content=b'\xef\xbb\xbf{"text": "after a BOM"}')).is_success
 
 

@@ -96,6 +96,7 @@ async def test_generate_streams_the_whole_reply_so_far(gateway):
     asked = {"sampling_params": {"max_new_tokens": 3}, "rid": "r", "return_logprob": True, "top_logprobs_num": 1}
     rows = [[-0.5, n, token_text(n)] for n in range(3)]
     whole = (await gateway.post(GENERATE, **asked)).json()
+    assert whole["meta_info"].pop("e2e_latency") > 0
     assert whole == {
         "text": reply_text(3),
         "output_ids": [0, 1, 2],
@@ -105,12 +106,15 @@ async def test_generate_streams_the_whole_reply_so_far(gateway):
             "prompt_tokens": 7,
             "completion_tokens": 3,
             "cached_tokens": 3,
+            "total_retractions": 0,
+            "input_token_logprobs": [],
+            "input_top_logprobs": [],
             "output_token_logprobs": rows,
             "output_top_logprobs": [[row] for row in rows],
         },
     }
     *earlier, last = chunks_of(await gateway.post(GENERATE, **asked, stream=True))
-    assert last == whole
+    assert last["meta_info"].pop("e2e_latency") and last == whole
     for chunk in earlier:
         assert whole["text"].startswith(chunk["text"]) and chunk["meta_info"]["finish_reason"] is None
     stopped = (await gateway.post(GENERATE, sampling_params={"stop": "."})).json()
@@ -133,8 +137,20 @@ async def test_every_sampling_field_reaches_the_router(gateway, path):
         "ignore_eos": True,
         "skip_special_tokens": False,
         "no_stop_trim": True,
+        "min_new_tokens": 1,
+        "logit_bias": {5: -1},
+        "regex": "a",
     }
-    assert {*sampling, "max_new_tokens"} == set(pb.SamplingParams.DESCRIPTOR.fields_by_name)
+    elsewhere = {
+        "max_new_tokens",
+        "n",
+        "json_schema",
+        "ebnf",
+        "choices",
+        "custom_logit_processor",
+        "custom_params_json",
+    }
+    assert {*sampling, *elsewhere} == set(pb.SamplingParams.DESCRIPTOR.fields_by_name)
     fields = {"sampling_params": sampling | {"max_new_tokens": 2}} if path == GENERATE else sampling | {"max_tokens": 2}
     assert (await gateway.post(path, **fields, rid="r", cache_salt="s", priority=-3)).is_success
     request = gateway.router.last_request
@@ -169,7 +185,7 @@ async def test_messages_are_normalised(gateway):
     ]
     assert (await gateway.post(CHAT, messages=messages, chat_template_kwargs={"think": False})).is_success
     assert gateway.router.last_request.chat == pb.Chat(
-        messages=[{"role": "developer", "content": "ab"}, {"role": "assistant"}, messages[2]],
+        messages=[{"role": "developer", "parts": ["a", "b"]}, {"role": "assistant"}, messages[2]],
         chat_template_kwargs={"think": False},
     )
 
