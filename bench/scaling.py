@@ -104,6 +104,12 @@ class _Node:
     def release(self) -> None:
         raise AssertionError("no node drains")
 
+    def close_session(self, name: str) -> None:
+        raise AssertionError("no session is opened")
+
+    def flush(self, flush_id: int) -> None:
+        raise AssertionError("no cache is flushed")
+
 
 class RouterLoad:
     """`queue` open requests on `nodes` nodes, half of each role. A request has two tokens, and one load report."""

@@ -8,7 +8,7 @@ from typing import Any
 from baton.cluster.errors import StartError
 
 # Each of these holds a vocabulary. tokenizer_config.json does not.
-VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "tekken.json")
+VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", "tekken.json")
 
 
 def read_json_object(path: Path) -> dict[str, Any]:

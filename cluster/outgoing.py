@@ -9,6 +9,8 @@ M = TypeVar("M")
 
 # In tokens, or things of that size. It keeps a message far below the 4 MiB that gRPC clients accept by default.
 MESSAGE_WEIGHT = 4096
+# For weighing what is not a token. Something heavy joins at most a megabyte, and ends its message.
+BYTES_PER_WEIGHT = 256
 
 
 class Outgoing(Generic[M]):

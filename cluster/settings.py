@@ -24,7 +24,7 @@ class Settings:
     model: str = ""
 
     prefill: int = flag(1, UP, "Prefill nodes to start; 0 gives a single-node server.", min=0)
-    decode: int = flag(1, UP, "Decode nodes to start.", min=1)
+    decode: int = flag(1, ROUTER, "Decode nodes to start; with 0, a router expects none and generates nothing.", min=0)
     routers: int = flag(1, UP, "Routers to start.", min=1)
     no_restart: bool = flag(False, UP, "Leave a dead process dead.")
 
@@ -96,7 +96,7 @@ class Settings:
     load_format: Literal["auto", "safetensors", "dummy"] = flag(
         "auto", NODE, "dummy makes seeded random weights from config.json alone."
     )
-    json_model_override_args: str = flag("{}", NODE, "A JSON object whose values replace those of config.json.")
+    json_model_override_args: str = flag("{}", ROUTER | NODE, "A JSON object whose values replace config.json's.")
     context_length: int | None = flag(None, NODE, "Most tokens in a prompt and its reply; the model's if unset.", min=2)
     kv_tokens: int | None = flag(None, NODE, "Size of a node's KV pool in tokens; sized from memory if unset.", min=1)
     mem_fraction_static: float | None = flag(

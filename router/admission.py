@@ -8,16 +8,19 @@ import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from typing import TypeVar
 
 from baton.cluster.errors import RequestError
 from baton.cluster.outgoing import Outgoing
 from baton.proto import inference_pb2 as pb
-from baton.proto.cluster_pb2 import ROLE_DECODE
+from baton.proto.cluster_pb2 import ROLE_DECODE, ROLE_PREFILL
+from baton.router.choice import Choice
 from baton.router.dispatcher import Dispatcher
-from baton.router.intake import Intake, Limits, Prepared
-from baton.router.journal import Journal
+from baton.router.intake import Intake, Prepared
+from baton.router.limits import Limits
 from baton.router.open_request import OpenRequest
-from baton.router.reply import Reply
+from baton.router.pool import Pool
+from baton.router.sessions import History, Sessions
 
 # A request this small is prepared in less time than a hop to a thread takes.
 INLINE_BYTES = 2048
@@ -29,28 +32,41 @@ LIMITS_POLL_S = 0.1
 # A resumed request was admitted once, so it gets room beyond the queue's limit, though not without end.
 RESUME_ALLOWANCE = 16384
 
+T = TypeVar("T")
+
 log = logging.getLogger(__name__)
 
 
 class Admission:
-    def __init__(self, intake: Intake, dispatcher: Dispatcher, max_queued: int, node_wait_s: float) -> None:
+    def __init__(
+        self,
+        intake: Intake,
+        dispatcher: Dispatcher,
+        max_queued: int,
+        node_wait_s: float,
+        session_timeout_s: float = 600.0,
+        expects_decode: bool = True,
+    ) -> None:
         self.open: dict[str, OpenRequest] = {}
         self.draining = False
-        self._intake = intake
+        self.sessions = Sessions(session_timeout_s, dispatcher.close_session)
+        self.intake = intake
+        self.expects_decode = expects_decode and intake.pooler.generates
         self._dispatcher = dispatcher
         self._max_queued = max_queued
         self._node_wait_s = node_wait_s
         self._threads = ThreadPoolExecutor(TOKENIZER_THREADS, "tokenizer")
-        self._limits: Limits | None = None
+        # One, since it holds the interpreter's lock in turns with the loop.
+        self._report_thread = ThreadPoolExecutor(1, "reports")
+        # These two are by whether a request generates.
+        self._limits: dict[bool, Limits] = {}
+        self._open_choices = {False: 0, True: 0}
         # What is still to happen to each open request: its preparation and its deadline.
         self._pending: dict[OpenRequest, list[asyncio.Task[None] | asyncio.TimerHandle]] = {}
 
     def limits(self) -> Limits | None:
-        """Those of the roomiest decode node, or the last known ones while there is none."""
-        if nodes := self._dispatcher.fleet.pool(ROLE_DECODE).by_length:
-            most = nodes[-1].capacity
-            self._limits = Limits(most.vocab_size, most.context_length, most.kv_tokens, nodes[0].max_length)
-        return self._limits
+        """For a generation, where the cluster can serve one."""
+        return self._limits_for(generates=True) or self._limits_for(generates=False)
 
     def start(
         self,
@@ -61,13 +77,14 @@ class Admission:
         """Whatever becomes of the request, a refusal too, is an event on `stream`, and then `on_end` gets its tag."""
         message = start.request
         message.rid = message.rid or message.resume.accepted.rid or secrets.token_hex(16)
-        request = OpenRequest(message, start.tag, stream, partial(self._forget, on_end))
+        request = OpenRequest(message, start.tag, stream, self._dispatcher, partial(self._forget, on_end))
         try:
-            self._admit(message)
+            self._admit(request, message)
         except RequestError as error:
             request.on_error(error)
             return request
         self.open[request.rid] = request
+        self._open_choices[request.generates] += len(request.indices)
         timeout_s = start.timeout_s if start.timeout_s > 0 else math.inf
         pending = self._pending[request] = [asyncio.create_task(self._prepare(request, message, timeout_s))]
         if timeout_s < math.inf:
@@ -82,10 +99,20 @@ class Admission:
             request.abort()
         return len(chosen)
 
-    def _admit(self, message: pb.GenerateRequest) -> None:
+    def refuse_if_draining(self) -> None:
         if self.draining:
             raise RequestError("this router is draining", code=pb.ERROR_CODE_DRAINING)
-        self._intake.check(message)
+
+    async def in_thread(self, work: Callable[[], T]) -> T:
+        """For tokenising and the like, of which only a few may run at once."""
+        return await asyncio.wrap_future(self._threads.submit(work))
+
+    def _admit(self, request: OpenRequest, message: pb.GenerateRequest) -> None:
+        self.refuse_if_draining()
+        self.intake.check(message)
+        if request.generates and not (self.expects_decode or self._dispatcher.fleet.pool(ROLE_DECODE).nodes):
+            text = "this cluster has no decode node (--decode 0), so it generates nothing; max_new_tokens must be 0"
+            raise RequestError(text, code=pb.ERROR_CODE_UNAVAILABLE)
         resumes = message.HasField("resume")
         if twin := self.open.get(message.rid):
             if not (resumes and twin.accepted == message.resume.accepted):
@@ -93,53 +120,97 @@ class Admission:
                 raise RequestError(text, "rid", pb.ERROR_CODE_DUPLICATE_REQUEST)
             # Its caller lost the stream before this router noticed.
             twin.on_error(RequestError("the request was resumed on another stream", "rid", pb.ERROR_CODE_UNAVAILABLE))
-        if self._queued_with_one_more() > self._max_queued + RESUME_ALLOWANCE * resumes:
+        if self._queued_with(request) > self._max_queued + RESUME_ALLOWANCE * resumes:
             text = f"the queue is full: {self._max_queued} requests may wait (--max-queued-requests)"
+            if len(request.indices) > 1:
+                text += f", and this one counts as {len(request.indices)}"
             raise RequestError(text, code=pb.ERROR_CODE_OVERLOADED)
 
-    def _queued_with_one_more(self) -> int:
-        decodes = self._dispatcher.fleet.pool(ROLE_DECODE)
-        beyond_slots = len(self.open) + 1 - decodes.slots
+    def _pool_for(self, generates: bool) -> Pool:
+        """The nodes that such a request waits for."""
+        fleet = self._dispatcher.fleet
+        if not generates and (prefills := fleet.pool(ROLE_PREFILL)).nodes:
+            return prefills
+        return fleet.pool(ROLE_DECODE)
+
+    def _limits_for(self, generates: bool) -> Limits | None:
+        """Those of the roomiest node that could serve, or the last known ones while there is none."""
+        pool, decodes = self._pool_for(generates), self._dispatcher.fleet.pool(ROLE_DECODE)
+        if nodes := pool.by_length:
+            most = nodes[-1]
+            if decodes.computes_prompts and decodes.by_length[-1].max_length > most.max_length:
+                most = decodes.by_length[-1]
+            size = most.capacity
+            self._limits[generates] = Limits(
+                size.vocab_size,
+                size.context_length,
+                size.kv_tokens,
+                nodes[0].max_length,
+                size.hidden_size,
+                pool.processors,
+            )
+        return self._limits.get(generates)
+
+    def _queued_with(self, request: OpenRequest) -> int:
+        pool, count = self._pool_for(request.generates), len(request.indices)
+        beyond_slots = self._open_choices[request.generates] + count - pool.slots
         # Reports also show other routers' requests, and those that wait for pages rather than for a slot.
-        reported = decodes.waiting()
-        return max(beyond_slots, reported + 1 if reported else 0)
+        reported = pool.waiting()
+        return max(beyond_slots, reported + count if reported else 0)
 
     async def _prepare(self, request: OpenRequest, message: pb.GenerateRequest, timeout_s: float) -> None:
         arrived = time.monotonic()
         try:
-            while (limits := self.limits()) is None:
+            history = self.sessions.history(message, arrived) if message.HasField("session_params") else None
+            while (limits := self._limits_for(request.generates)) is None:
                 if time.monotonic() - arrived >= self._node_wait_s:
-                    raise self._dispatcher.no_node_error()
+                    raise self._dispatcher.no_node_error(request.generates)
                 await asyncio.sleep(LIMITS_POLL_S)
-            if _is_quick(message):
-                prepared, reply = self._read(message, limits)
-            else:
-                prepared, reply = await asyncio.wrap_future(self._threads.submit(self._read, message, limits))
-            journal = Journal(prepared.job, request, arrived, arrived + timeout_s)
-            request.prepare(prepared.accepted, reply, journal)
-            self._dispatcher.submit(journal, time.monotonic())
+            read = partial(self._read, request, message, limits, history, (arrived, arrived + timeout_s))
+            prepared, choices = read() if history is None and _is_quick(message) else await self.in_thread(read)
+            request.plan_events(message, prepared.job, self.intake, limits.hidden_size, self._report_thread)
+            if history:
+                self._join_session(request, message, history, choices[0])
+            request.run(prepared.accepted, choices)
         except RequestError as error:
             request.on_error(error)
         except Exception:
             log.exception("request %r could not be prepared", request.rid)
             request.on_error(RequestError("the router could not prepare the request", code=pb.ERROR_CODE_INTERNAL))
 
-    def _read(self, message: pb.GenerateRequest, limits: Limits) -> tuple[Prepared, Reply]:
-        prepared = self._intake.prepare_checked(message, limits)
-        return prepared, Reply(self._intake.tokenizer, message, prepared)
+    def _read(
+        self,
+        request: OpenRequest,
+        message: pb.GenerateRequest,
+        limits: Limits,
+        history: History | None,
+        times: tuple[float, float],
+    ) -> tuple[Prepared, list[Choice]]:
+        prepared = self.intake.prepare_checked(message, limits, history)
+        return prepared, request.build_choices(message, prepared, self.intake, times)
+
+    def _join_session(
+        self, request: OpenRequest, message: pb.GenerateRequest, history: History, choice: Choice
+    ) -> None:
+        turn = self.sessions.begin(history, message, choice.journal.job, request.abort)
+        choice.journal.affinity = history.session.affinity
+        request.keep_tokens(
+            turn.start, lambda tokens: self.sessions.end(history.session, turn, tokens, time.monotonic())
+        )
 
     def _forget(self, on_end: Callable[[int], object], request: OpenRequest) -> None:
         if self.open.get(request.rid) is request:
             del self.open[request.rid]
+            self._open_choices[request.generates] -= len(request.indices)
         for pending in self._pending.pop(request, ()):
             pending.cancel()
-        if request.journal:
-            self._dispatcher.cancel(request.journal)
-            request.journal = None  # they refer to each other, and a prompt should not wait for the collector
         on_end(request.tag)
 
 
 def _is_quick(message: pb.GenerateRequest) -> bool:
+    params = message.sampling_params
+    if params.n > 1 or params.logit_bias or params.HasField("grammar") or message.chat.tools:
+        return False
     if message.HasField("input_ids") and not message.HasField("resume"):
         return len(message.input_ids.ids) <= INLINE_TOKEN_IDS
-    return message.ByteSize() <= INLINE_BYTES
+    return not message.HasField("input_embeds") and message.ByteSize() <= INLINE_BYTES

@@ -1,18 +1,21 @@
 """Sees every journal to its end: places it, follows its attempt, and places it again when the attempt is lost.
 
 Failover, drain and a revoked reservation are all the same move. No I/O happens here, and time is passed in.
+
+Of a prompt's several choices, one leads. The others wait until it has brought the prompt's pages to a node, and then
+find them in that node's prefix cache. Choices that lose their node gather behind a leader again.
 """
 
 import logging
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 
 from baton.cluster.errors import RequestError
 from baton.proto import inference_pb2 as pb
 from baton.proto.cluster_pb2 import ROLE_DECODE, ROLE_PREFILL, STATE_READY, Member
 from baton.proto.node_pb2 import Failure, NodeFrame, Output
-from baton.router.journal import Journal
+from baton.router.journal import Affinity, Journal, Siblings
 from baton.router.node_view import NodeLink, NodeView
 from baton.router.placement import Fleet, Placement
 
@@ -37,21 +40,42 @@ class Dispatcher:
         self._unplaced: dict[Journal, float] = {}
 
     def submit(self, journal: Journal, now: float) -> None:
-        self._check_prompt_fits(journal)
-        journal.job.router_id = self._router_id
-        if not self._place(journal, now):
-            self._unplaced[journal] = journal.arrived
+        self.submit_choices([journal], now)
+
+    def submit_choices(self, journals: Sequence[Journal], now: float) -> None:
+        """The journals share a prompt. No other has an output before the first has."""
+        first = journals[0]
+        self._check_prompt_fits(first)
+        if len(journals) > 1:
+            siblings, affinity = Siblings(dict.fromkeys(journals), first, list(journals[1:])), Affinity()
+            for journal in journals:
+                journal.siblings, journal.affinity = siblings, affinity
+        for journal in journals:
+            journal.job.router_id = self._router_id
+        if not self._place(first, now):
+            self._unplaced[first] = first.arrived
 
     def cancel(self, journal: Journal) -> None:
-        """Safe to call twice, and after the journal has ended."""
-        self._unplaced.pop(journal, None)
-        self._end_attempt(journal)
+        """Ends a request, with all its choices. Safe to call twice, and after it has ended."""
+        for each in list(journal.siblings.open) if journal.siblings else (journal,):
+            self._drop(each)
+
+    def end_choice(self, journal: Journal, now: float) -> None:
+        """Ends this journal alone. Safe to call twice."""
+        self._drop(journal)
+        if journal.siblings and journal.siblings.leader is journal:
+            self._release_waiting(journal, None, now)
+
+    def close_session(self, name: str, affinity: Affinity) -> None:
+        for node_id in affinity.visited:
+            if node := self.fleet.nodes.get(node_id):
+                node.link.close_session(name)
 
     def on_frame(self, node_id: str, link: NodeLink, frame: NodeFrame, now: float) -> None:
         """A stream's first frame holds the node's record."""
         for output in frame.outputs:
             if journal := self._by_attempt.get(output.attempt):
-                self._on_output(journal, output, node_id)
+                self._on_output(journal, output, node_id, now)
         if frame.HasField("member"):
             self._on_member(frame.member, link, now)
         for failure in frame.failures:
@@ -62,7 +86,8 @@ class Dispatcher:
         if (node := self.fleet.remove(node_id)) is None:
             return
         for journal in self._journals_on(node):
-            self._fail_over(journal, node_id, f"{node_id} was lost", now)
+            if journal.attempt:  # or it has just failed, with another choice
+                self._fail_over(journal, node_id, f"{node_id} was lost", now)
 
     def tick(self, now: float) -> None:
         """Call a few times a second: bans expire, and so does the wait for a node."""
@@ -70,12 +95,12 @@ class Dispatcher:
             if self._place(journal, now):
                 del self._unplaced[journal]
             elif now - since >= self._node_wait_s:
-                self._fail(journal, self.no_node_error())
+                self._fail(journal, self.no_node_error(journal.job.max_length > journal.job.prompt_length))
         for node in [node for node in self.fleet.nodes.values() if node.draining]:
             self._move_away(node, now)
 
-    def no_node_error(self) -> RequestError:
-        message = f"{self.fleet.why_no_placement()}; gave up after {self._node_wait_s:g} s"
+    def no_node_error(self, needs_decode: bool = True) -> RequestError:
+        message = f"{self.fleet.why_no_placement(needs_decode)}; gave up after {self._node_wait_s:g} s"
         return RequestError(message, code=pb.ERROR_CODE_UNAVAILABLE)
 
     def _check_prompt_fits(self, journal: Journal) -> None:
@@ -92,26 +117,51 @@ class Dispatcher:
                 log.warning("%s", mismatch)
             self.tick(now)
 
-    def _on_output(self, journal: Journal, output: Output, node_id: str) -> None:
+    def _on_output(self, journal: Journal, output: Output, node_id: str, now: float) -> None:
         attempt = journal.attempt
         assert attempt is not None
+        home = None
         if output.position == attempt.start_length:
             placement = attempt.placement
             placement.computer.has_computed(attempt.id)
+            # A decode node adopts no pages for a reply that ends with its first token.
+            if node_id == placement.runner.id and not (placement.prefill and output.finish):
+                home = placement.runner
             if placement.prefill and node_id == placement.runner.id:
                 # The hand-off is over, and the prefill node's fate no longer matters.
                 placement.prefill.drop_attempt(attempt.id)
                 placement.runner.bans.pop(placement.prefill.id, None)
-        if journal.accept(output):
-            if output.finish:
-                self._end_attempt(journal, ended_there=node_id == attempt.placement.runner.id)
+        is_news = journal.accept(output)
+        if home and journal.siblings and journal.siblings.leader is journal:
+            self._release_waiting(journal, home, now)
+        if is_news and output.finish:
+            self._end_attempt(journal, ended_there=node_id == attempt.placement.runner.id)
             journal.listener.on_output(output)
+            if journal.siblings:
+                self.end_choice(journal, now)
+        elif is_news:
+            journal.listener.on_output(output)
+
+    def _release_waiting(self, leader: Journal, home: NodeView | None, now: float) -> None:
+        """`home` holds the prompt's pages. With none, the next choice leads."""
+        siblings = leader.siblings
+        assert siblings is not None
+        waiting, siblings.waiting, siblings.leader = siblings.waiting, [], None
+        for journal in filter(siblings.open.__contains__, waiting):
+            job = journal.job
+            if home and (home.member.role == ROLE_DECODE or job.max_length <= len(job.tokens) + 1):
+                self._begin(journal, Placement(home), len(job.tokens) - job.prompt_length, now)
+            else:
+                journal.last_placement = journal.last_placement or leader.last_placement
+                self._place_again(journal, now)
 
     def _on_failure(self, journal: Journal, failure: Failure, now: float) -> None:
         assert journal.attempt is not None
         placement = journal.attempt.placement
         if failure.cause == Failure.CAUSE_EXPIRED:
             self._fail(journal, RequestError(failure.message, code=pb.ERROR_CODE_DEADLINE_EXCEEDED))
+        elif failure.cause == Failure.CAUSE_INVALID:
+            self._fail(journal, RequestError(failure.message))
         elif failure.cause == Failure.CAUSE_REFUSED:
             self._on_refusal(journal, placement, failure.message, now)
         elif failure.cause == Failure.CAUSE_RETURNED:
@@ -162,7 +212,10 @@ class Dispatcher:
             self._unplaced[journal] = now
 
     def _choose(self, journal: Journal, now: float) -> Placement | None:
-        place = partial(self.fleet.place, len(journal.job.tokens), journal.job.max_length, now)
+        job, prefer = journal.job, journal.affinity.latest.values() if journal.affinity else ()
+        place = partial(
+            self.fleet.place, len(job.tokens), job.max_length, now, prefer=prefer, processor=job.sampling.processor
+        )
         if (last := journal.last_placement) is None:
             return place()
         if journal.culprits:
@@ -176,19 +229,34 @@ class Dispatcher:
         return place(like) or place(like, draining)
 
     def _place(self, journal: Journal, now: float) -> bool:
+        """False if the journal must wait for a node."""
+        if siblings := journal.siblings:
+            if siblings.leader not in (None, journal):
+                siblings.waiting.append(journal)
+                return True
+            siblings.leader = journal
         if (placement := self._choose(journal, now)) is None:
             return False
         is_first = journal.last_placement is None
+        self._begin(journal, placement, len(journal.job.tokens), now)
+        self.counts["local_prefills"] += placement.computer.member.role == ROLE_DECODE
+        if is_first:
+            journal.listener.on_placed()
+        return True
+
+    def _begin(self, journal: Journal, placement: Placement, uncached_tokens: int, now: float) -> None:
         job = journal.begin(self._new_attempt_id(), placement, now)
         self._by_attempt[job.attempt] = journal
         for node in placement.nodes:
             node.add_attempt(job.attempt)
-        placement.computer.expect_to_compute(job.attempt, len(job.tokens))
-        self.counts["local_prefills"] += placement.computer.member.role == ROLE_DECODE
+        placement.computer.expect_to_compute(job.attempt, uncached_tokens)
         placement.runner.link.submit(job)
-        if is_first:
-            journal.listener.on_placed()
-        return True
+
+    def _drop(self, journal: Journal) -> None:
+        self._unplaced.pop(journal, None)
+        self._end_attempt(journal)
+        if journal.siblings:
+            journal.siblings.open.pop(journal, None)
 
     def _end_attempt(self, journal: Journal, ended_there: bool = False) -> None:
         if (attempt := journal.attempt) is None:

@@ -2,45 +2,30 @@
 
 import secrets
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
-
-import numpy as np
 
 from baton.cluster.errors import RequestError, StartError
 from baton.cluster.model_files import read_json_object
 from baton.proto import inference_pb2 as pb
 from baton.proto.node_pb2 import Job
-from baton.router.sampling import check_sampling, read_defaults, resolve_sampling
-from baton.router.tokenizer import load_tokenizer
+from baton.router.chat import ChatPrompt
+from baton.router.checks import MAX_PROMPT_BYTES, check_chat, check_request, prompt_field, wants_no_token
+from baton.router.grammar import Grammars
+from baton.router.job_sizes import MAX_REPORT_BYTES, check_sizes
+from baton.router.limits import Limits, check_size, check_token_ids, too_long
+from baton.router.pooling import Pooler
+from baton.router.preferences import Preferences
+from baton.router.prompts import PromptReader, embeds_namespace
+from baton.router.sampling import add_extras, read_defaults, resolve_sampling
+from baton.router.sessions import History
+from baton.router.tokenizer import DEFAULT_OPTIONS, TextOptions, Tokenizer, load_tokenizer
+from baton.router.tool_grammar import tool_grammar
 
-MAX_RID_CHARACTERS = 256
-MAX_SALT_CHARACTERS = 1024
-MAX_STOP_STRINGS = 64
-MAX_STOP_CHARACTERS = 1024
-MAX_STOP_TOKEN_IDS = 1024
-MAX_MESSAGES = 10_000
-MAX_PROMPT_BYTES = 8 * 2**20
-MAX_PRIORITY = 100
-# Up to here, a loop is quicker than a call into numpy.
-FEW_TOKENS = 512
-
-
-@dataclass(frozen=True)
-class Limits:
-    """What the nodes can serve."""
-
-    vocab_size: int
-    context_length: int
-    kv_tokens: int
-    # What even the smallest node holds. A reply with no limit of its own stops there, so that any node can serve it.
-    common_length: int = 0
-
-    @property
-    def max_length(self) -> int:
-        return min(self.context_length, self.kv_tokens)
+MAX_DETOKENIZED_TOKENS = 2**20
 
 
 @dataclass(frozen=True)
@@ -48,125 +33,212 @@ class Prepared:
     accepted: pb.Accepted
     # Has all that is the same for every attempt.
     job: Job
+    chat: ChatPrompt | None = None
 
 
 class Intake:
     """Never changes once built, so any number of threads may use it."""
 
-    def __init__(self, folder: str | Path, served_model_name: str) -> None:
+    def __init__(
+        self,
+        folder: str | Path,
+        served_model_name: str,
+        text_options: TextOptions = DEFAULT_OPTIONS,
+        preferred_sampling_params: str = "{}",
+        pooler: Pooler | None = None,
+    ) -> None:
         self._model_name = served_model_name
-        config = read_json_object(Path(folder, "config.json"))
+        self._preferences = Preferences(preferred_sampling_params)
+        self._config = config = read_json_object(Path(folder, "config.json"))
         generation_path = Path(folder, "generation_config.json")
         generation_config = read_json_object(generation_path) if generation_path.exists() else {}
         self._defaults = read_defaults(generation_config)
-        self._default_new_tokens = generation_config.get("max_new_tokens") or sys.maxsize
-        if type(self._default_new_tokens) is not int or self._default_new_tokens < 1:
+        default_new_tokens = generation_config.get("max_new_tokens") or sys.maxsize
+        if type(default_new_tokens) is not int or default_new_tokens < 1:
             raise StartError(f"{generation_path.name}: max_new_tokens must be a positive integer")
+        self._default_new_tokens = self._preferences.max_new_tokens or default_new_tokens
         self._end_tokens = _end_tokens(config, "config.json") | _end_tokens(generation_config, generation_path.name)
-        self.tokenizer = load_tokenizer(folder)
+        self.pooler = pooler or Pooler(folder)
+        self.tokenizer = load_tokenizer(folder, text_options)
         if self.tokenizer and self.tokenizer.eos_token_id is not None:
             self._end_tokens.add(self.tokenizer.eos_token_id)
+        self._prompts = PromptReader(self.tokenizer)
+        # By the size of the vocabulary, which only a node can tell.
+        self._grammars = cache(partial(Grammars, self.tokenizer)) if self.tokenizer else None
+        self._preferences.check_model(config.get("vocab_size"), has_tokenizer=self.tokenizer is not None)
 
     def check(self, request: pb.GenerateRequest) -> None:
-        """Refuses whatever can be refused without tokenising and without a node."""
-        for model in (request.model, request.resume.accepted.model):
-            if model and model != self._model_name:
-                message = f"the model {model[:200]!r} is not served here; this cluster serves {self._model_name!r}"
-                raise RequestError(message, "model", pb.ERROR_CODE_MODEL_NOT_FOUND)
-        _check_prompt(request)
-        _check_ending(request.sampling_params)
-        check_sampling(request)
-        _check_size("rid", len(request.rid), MAX_RID_CHARACTERS, "characters")
-        _check_size("cache_salt", len(request.cache_salt), MAX_SALT_CHARACTERS, "characters")
-        if abs(request.priority) > MAX_PRIORITY:
-            message = f"priority must be from {-MAX_PRIORITY} to {MAX_PRIORITY}, not {request.priority}"
-            raise RequestError(message, "priority")
-        if request.HasField("resume"):
-            _check_resume(request)
+        """Fills in the preferred values, and refuses whatever can be refused without tokenising and without a node."""
+        self._check_model(request.model)
+        self._check_model(request.resume.accepted.model)
+        self.pooler.check(request)
+        self._preferences.apply(request)
+        check_request(request)
         if self.tokenizer is None:
-            if not request.HasField("input_ids"):
-                raise RequestError(
-                    "this model has no tokenizer, so its prompt must be token ids", _prompt_field(request)
-                )
-            if request.sampling_params.stop:
-                raise RequestError(
-                    "this model has no tokenizer, so it takes stop_token_ids but no stop strings", "stop"
-                )
+            params = request.sampling_params
+            if (field := prompt_field(request)) not in ("input_ids", "input_embeds"):
+                raise RequestError("this model has no tokenizer, so its prompt must be token ids", field)
+            if params.stop:
+                message = "this model has no tokenizer, so it takes stop_token_ids but no stop strings"
+                raise RequestError(message, "stop")
+            if kind := params.WhichOneof("grammar"):
+                raise RequestError(f"this model has no tokenizer, so it cannot follow {kind}", kind)
 
     def prepare(self, request: pb.GenerateRequest, limits: Limits) -> Prepared:
-        """Checks everything, and tokenises. A long prompt takes a while, so call this in a thread."""
+        """Checks everything, and tokenises. A long prompt or a grammar takes a while, so call this in a thread."""
         self.check(request)
         return self.prepare_checked(request, limits)
 
-    def prepare_checked(self, request: pb.GenerateRequest, limits: Limits) -> Prepared:
+    def prepare_checked(self, request: pb.GenerateRequest, limits: Limits, history: History | None = None) -> Prepared:
         """The same, for a request that has passed `check`."""
-        params, output_ids = request.sampling_params, request.resume.output_ids
-        prompt = self._tokenize(request, limits)
-        accepted = self._accept(request, len(prompt), limits)
-        _check_token_ids(_prompt_field(request), request.input_ids.ids or prompt, limits.vocab_size)
-        _check_token_ids("stop_token_ids", params.stop_token_ids, limits.vocab_size)
-        _check_token_ids("output_ids", output_ids, limits.vocab_size)
-
-        stop_token_ids = set(params.stop_token_ids)
-        if not params.ignore_eos:
-            stop_token_ids.update(token for token in self._end_tokens if 0 <= token < limits.vocab_size)
-        if ended_by := stop_token_ids.intersection(output_ids):
-            raise RequestError(f"the reply has ended: output_ids holds the stop token {min(ended_by)}", "output_ids")
-
+        prompt = self._prompts.read(request, limits, history.tokens if history else ())
+        length = len(prompt.tokens)
+        session_room = history.room_tokens + len(history.tokens) - length if history else sys.maxsize
+        accepted = self._accept(request, length, limits, session_room)
         job = Job(
-            tokens=prompt,
-            prompt_length=len(prompt),
-            max_length=len(prompt) + accepted.max_new_tokens,
-            stop_token_ids=sorted(stop_token_ids),
+            tokens=prompt.tokens,
+            prompt_length=length,
+            max_length=length + accepted.max_new_tokens,
             sampling=resolve_sampling(request, self._defaults, accepted.seed, limits.vocab_size),
             cache_namespace=request.cache_salt,
             priority=request.priority,
+            second_segment=prompt.second_segment,
         )
-        job.tokens.extend(output_ids)
-        return Prepared(accepted, job)
+        if embeds := request.input_embeds.data:
+            job.input_embeds, job.cache_namespace = embeds, embeds_namespace(request.cache_salt, embeds)
+        add_extras(job.sampling, request, limits, accepted.max_new_tokens)
+        self._add_ending(job, request, prompt.chat, limits.vocab_size)
+        _add_readout(job, request)
+        self.pooler.apply(request, job, limits.vocab_size)
+        check_sizes(request, job, limits.hidden_size)
+        if request.HasField("resume"):
+            for output_ids in (request.resume.output_ids, *(choice.output_ids for choice in request.resume.choices)):
+                check_token_ids("output_ids", output_ids, limits.vocab_size)
+                if ended_by := set(job.stop_token_ids).intersection(output_ids):
+                    message = f"the reply has ended: output_ids holds the stop token {min(ended_by)}"
+                    raise RequestError(message, "output_ids")
+            job.tokens.extend(request.resume.output_ids)
+        return Prepared(accepted, job, prompt.chat)
 
-    def _tokenize(self, request: pb.GenerateRequest, limits: Limits) -> Sequence[int]:
-        if request.HasField("input_ids"):
-            ids = request.input_ids.ids
-            # A list is much quicker to copy from, but one that will be refused is not worth its memory.
-            return ids[:] if len(ids) < limits.max_length else ids
-        assert self.tokenizer is not None
-        is_chat = request.HasField("chat")
-        text = self.tokenizer.render_chat(request.chat) if is_chat else request.text
-        fewest_tokens = len(text) // self.tokenizer.vocabulary.longest_token_bytes
-        if fewest_tokens >= limits.max_length:
-            size = f"the prompt has {len(text)} characters, so at least {fewest_tokens} tokens"
-            raise _too_long(size, fewest_tokens + 1, limits, _prompt_field(request))
-        if tokens := self.tokenizer.encode(text, add_special_tokens=not is_chat):
-            return tokens
-        raise RequestError("the prompt is empty once tokenised", _prompt_field(request))
+    def tokenize(self, request: pb.TokenizeRequest) -> list[int]:
+        """As a prompt would be. Call this in a thread."""
+        self._check_model(request.model)
+        tokenizer, is_told = self._need_tokenizer(), request.HasField("add_special_tokens")
+        if request.HasField("chat"):
+            if request.add_special_tokens:
+                raise RequestError("add_special_tokens is for text; a chat template adds its own", "add_special_tokens")
+            check_chat(request.chat)
+            return tokenizer.encode(tokenizer.render_chat(request.chat), add_special_tokens=False)
+        if not request.HasField("text"):
+            raise RequestError("there is nothing to tokenise: give text or chat", "prompt")
+        check_size("text", len(request.text.encode()), MAX_PROMPT_BYTES, "bytes")
+        return tokenizer.encode(request.text, add_special_tokens=request.add_special_tokens or not is_told)
 
-    def _accept(self, request: pb.GenerateRequest, prompt_tokens: int, limits: Limits) -> pb.Accepted:
+    def detokenize(self, request: pb.DetokenizeRequest, limits: Limits | None) -> str:
+        """Call this in a thread."""
+        self._check_model(request.model)
+        tokenizer, tokens = self._need_tokenizer(), request.token_ids
+        check_size("token_ids", len(tokens), MAX_DETOKENIZED_TOKENS, "ids")
+        check_token_ids("token_ids", tokens, self.describe(limits).vocab_size)
+        skips = request.skip_special_tokens or not request.HasField("skip_special_tokens")
+        text = tokenizer.decode(tokens[:], skip_special_tokens=skips)
+        check_size("token_ids", len(text.encode()), MAX_REPORT_BYTES, "bytes of text")
+        return text
+
+    def describe(self, limits: Limits | None) -> pb.ModelInfo:
+        """Sizes are the nodes', or else those of config.json."""
+        config, tokenizer = self._config, self.tokenizer
+        return pb.ModelInfo(
+            served_model_name=self._model_name,
+            model_type=config.get("model_type"),
+            architectures=config.get("architectures"),
+            is_generation=self.pooler.generates,
+            context_length=limits.max_length if limits else 0,
+            vocab_size=limits.vocab_size if limits else config.get("vocab_size"),
+            hidden_size=limits.hidden_size if limits else config.get("hidden_size"),
+            preferred_sampling_params_json=self._preferences.json,
+            tool_call_parser=tokenizer.tool_call_parser if tokenizer else "",
+            reasoning_parser=tokenizer.reasoning_parser if tokenizer else "",
+            logit_processors=sorted(limits.processors) if limits else (),
+        )
+
+    def _check_model(self, model: str) -> None:
+        if model and model != self._model_name:
+            message = f"the model {model[:200]!r} is not served here; this cluster serves {self._model_name!r}"
+            raise RequestError(message, "model", pb.ERROR_CODE_MODEL_NOT_FOUND)
+
+    def _need_tokenizer(self) -> Tokenizer:
+        if self.tokenizer is None:
+            raise RequestError("this model has no tokenizer", "model")
+        return self.tokenizer
+
+    def _accept(self, request: pb.GenerateRequest, length: int, limits: Limits, session_room: int) -> pb.Accepted:
         """Makes the choices that the request left open, or takes those of the router that began it."""
         params, earlier = request.sampling_params, request.resume.accepted
-        room = limits.max_length - prompt_tokens
-        if room < 1:
-            size = f"the prompt has {prompt_tokens} tokens and the reply needs at least 1"
-            raise _too_long(size, prompt_tokens + 1, limits, _prompt_field(request))
+        room, least = limits.max_length - length, 0 if wants_no_token(request) else 1
+        if room < least:
+            size = f"the prompt has {length} tokens" + " and the reply needs at least 1" * least
+            raise too_long(size, length + least, limits, prompt_field(request))
         if request.HasField("resume"):
-            if earlier.prompt_tokens != prompt_tokens:
-                message = f"the prompt has {prompt_tokens} tokens, but had {earlier.prompt_tokens} when it was accepted"
+            if earlier.prompt_tokens != length:
+                message = f"the prompt has {length} tokens, but had {earlier.prompt_tokens} when it was accepted"
                 raise RequestError(message, "prompt_tokens")
-            rid, seed, max_new_tokens = earlier.rid, earlier.seed, earlier.max_new_tokens
+            rid, seed, max_new_tokens = earlier.rid, earlier.seed, earlier.max_new_tokens * least
         else:
             rid = request.rid or secrets.token_hex(16)
             # 53 bits survive a JSON reader that has only doubles.
             seed = params.seed if params.HasField("seed") else secrets.randbits(53)
-            default = limits.common_length - prompt_tokens if limits.common_length > prompt_tokens else room
-            default = min(default, self._default_new_tokens)
-            max_new_tokens = params.max_new_tokens if params.HasField("max_new_tokens") else default
+            default = limits.common_length - length if limits.common_length > length else room
+            default = min(default, max(self._default_new_tokens, params.min_new_tokens), max(session_room, 1))
+            max_new_tokens = params.max_new_tokens if params.HasField("max_new_tokens") else default * least
         if max_new_tokens > room:
-            total = prompt_tokens + max_new_tokens
-            size = f"the prompt's {prompt_tokens} tokens and {max_new_tokens} new tokens make {total}"
-            raise _too_long(size, total, limits, "max_new_tokens")
+            size = f"the prompt's {length} tokens and {max_new_tokens} new tokens make {length + max_new_tokens}"
+            raise too_long(size, length + max_new_tokens, limits, "max_new_tokens")
         return pb.Accepted(
-            rid=rid, model=self._model_name, seed=seed, prompt_tokens=prompt_tokens, max_new_tokens=max_new_tokens
+            rid=rid, model=self._model_name, seed=seed, prompt_tokens=length, max_new_tokens=max_new_tokens
         )
+
+    def _add_ending(self, job: Job, request: pb.GenerateRequest, chat: ChatPrompt | None, vocab_size: int) -> None:
+        """The stop tokens, and the grammar, which ends with one of them."""
+        params = request.sampling_params
+        check_token_ids("stop_token_ids", params.stop_token_ids, vocab_size)
+        stop_tokens = set(params.stop_token_ids)
+        end_tokens = self._end_tokens.union(chat.stop_token_ids) if chat else self._end_tokens
+        end_tokens = {token for token in end_tokens if 0 <= token < vocab_size}
+        if source := self._compile_grammar(params, chat, vocab_size):
+            if not end_tokens:
+                field = params.WhichOneof("grammar") or "tools"
+                raise RequestError(f"this model has no end-of-sequence token, so it cannot follow {field}", field)
+            job.sampling.grammar.source = source
+            job.sampling.grammar.end_tokens.extend(sorted(end_tokens))
+            # A finished grammar allows nothing else, so even `ignore_eos` can only put the end off.
+            if params.ignore_eos and not stop_tokens:
+                job.sampling.min_new_tokens = job.max_length - job.prompt_length
+        if source or not params.ignore_eos:
+            stop_tokens |= end_tokens
+        if len(stop_tokens) == vocab_size and params.min_new_tokens:
+            raise RequestError("min_new_tokens needs a token that is not among stop_token_ids", "min_new_tokens")
+        job.stop_token_ids.extend(sorted(stop_tokens))
+
+    def _compile_grammar(self, params: pb.SamplingParams, chat: ChatPrompt | None, vocab_size: int) -> str | None:
+        lark = tool_grammar(chat, params) if chat else None
+        if lark is None and not params.HasField("grammar"):
+            return None
+        assert self._grammars is not None
+        if chat is None:
+            return self._grammars(vocab_size).compile(params)
+        return self._grammars(vocab_size).compile(params, lark, chat.reasoning_end, chat.reasoning_start)
+
+
+def _add_readout(job: Job, request: pb.GenerateRequest) -> None:
+    if request.return_hidden_states:
+        job.readout.hidden_states = True
+    if request.HasField("logprob_start_len"):
+        start, length = request.logprob_start_len, job.prompt_length
+        if start > length:
+            raise RequestError(f"logprob_start_len is {start}, but the prompt has {length} tokens", "logprob_start_len")
+        if max(1, start) < length:
+            job.readout.logprobs_from = max(1, start)
 
 
 def _end_tokens(config: Mapping[str, Any], file_name: str) -> set[int]:
@@ -175,80 +247,3 @@ def _end_tokens(config: Mapping[str, Any], file_name: str) -> set[int]:
     if any(type(token) is not int for token in tokens):
         raise StartError(f"{file_name}: eos_token_id must be a token id or a list of them, not {value!r}")
     return set(tokens)
-
-
-def _prompt_field(request: pb.GenerateRequest) -> str:
-    return "messages" if request.HasField("chat") else request.WhichOneof("prompt") or "prompt"
-
-
-def _check_prompt(request: pb.GenerateRequest) -> None:
-    field, text, messages = _prompt_field(request), request.text, request.chat.messages
-    if not request.HasField("prompt"):
-        raise RequestError("the request has no prompt: give text, chat or input_ids", field)
-    if not (text or messages or request.input_ids.ids):
-        raise RequestError(f"the prompt is empty: {field} has nothing in it", field)
-    _check_size("text", len(text.encode()), MAX_PROMPT_BYTES, "bytes")
-    _check_size("messages", len(messages), MAX_MESSAGES, "items")
-    _check_size("messages", request.chat.ByteSize(), MAX_PROMPT_BYTES, "bytes")
-    for index, message in enumerate(messages):
-        if not message.role:
-            raise RequestError(f"messages[{index}] has no role", "role")
-
-
-def _check_ending(params: pb.SamplingParams) -> None:
-    if params.HasField("max_new_tokens") and params.max_new_tokens < 1:
-        raise RequestError(f"max_new_tokens must be at least 1, not {params.max_new_tokens}", "max_new_tokens")
-    _check_size("stop_token_ids", len(params.stop_token_ids), MAX_STOP_TOKEN_IDS, "ids")
-    _check_size("stop", len(params.stop), MAX_STOP_STRINGS, "strings")
-    for index, stop in enumerate(params.stop):
-        if not 1 <= len(stop) <= MAX_STOP_CHARACTERS:
-            message = f"stop[{index}] must have from 1 to {MAX_STOP_CHARACTERS} characters, not {len(stop)}"
-            raise RequestError(message, "stop")
-
-
-def _check_resume(request: pb.GenerateRequest) -> None:
-    resume, earlier, params = request.resume, request.resume.accepted, request.sampling_params
-    if not earlier.rid:
-        raise RequestError("resume needs the `accepted` record of the request's first event", "accepted")
-    _check_size("rid", len(earlier.rid), MAX_RID_CHARACTERS, "characters")
-    if request.rid and request.rid != earlier.rid:
-        raise RequestError(f"rid is {request.rid!r}, but was accepted as {earlier.rid!r}", "rid")
-    for name in ("seed", "max_new_tokens"):
-        asked, accepted = getattr(params, name), getattr(earlier, name)
-        if params.HasField(name) and asked != accepted:
-            raise RequestError(f"{name} is {asked}, but was accepted as {accepted}", name)
-    if len(resume.output_ids) >= earlier.max_new_tokens:
-        message = f"the reply has ended: it has {len(resume.output_ids)} of at most {earlier.max_new_tokens} tokens"
-        raise RequestError(message, "output_ids")
-    if resume.cached_tokens > earlier.prompt_tokens:
-        message = f"cached_tokens is {resume.cached_tokens}, but the prompt has {earlier.prompt_tokens} tokens"
-        raise RequestError(message, "cached_tokens")
-
-
-def _check_size(field: str, size: int, limit: int, unit: str) -> None:
-    if size > limit:
-        raise RequestError(f"{field} has {size} {unit}; the limit is {limit}", field)
-
-
-def _check_token_ids(field: str, tokens: Sequence[int], vocab_size: int) -> None:
-    if not tokens:
-        return
-    for token in _extremes(tokens):
-        if not 0 <= token < vocab_size:
-            message = f"token id {token} from {field} is outside the model's vocabulary, 0 to {vocab_size - 1}"
-            raise RequestError(message, field)
-
-
-def _extremes(tokens: Sequence[int]) -> tuple[int, int]:
-    if len(tokens) <= FEW_TOKENS:
-        return min(tokens), max(tokens)
-    ids = np.asarray(tokens)  # protobuf fills it in one copy, with no object for each id
-    return int(ids.min()), int(ids.max())
-
-
-def _too_long(size: str, total_tokens: int, limits: Limits, field: str) -> RequestError:
-    if total_tokens > limits.context_length:
-        bound = f"the model's maximum context length is {limits.context_length} tokens"
-    else:
-        bound = f"the KV pool holds {limits.kv_tokens} tokens"
-    return RequestError(f"{size}, but {bound}", field, pb.ERROR_CODE_CONTEXT_LENGTH_EXCEEDED)

@@ -1,22 +1,24 @@
 """A request's history, which is all that any node needs to continue it."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Protocol
 
 from baton.cluster.errors import RequestError
+from baton.proto.cluster_pb2 import Role
 from baton.proto.node_pb2 import Job, Output
 from baton.router.placement import Placement
 
 
 class Listener(Protocol):
     def on_placed(self) -> None:
-        """The request has a node for the first time."""
+        """The request has a node for the first time. Of several choices, only the first hears this."""
 
     def on_output(self, output: Output) -> None:
         """Gets each position once, in order."""
 
-    def on_error(self, error: RequestError) -> None: ...
+    def on_error(self, error: RequestError) -> None:
+        """The request has ended, with all its choices. Only one of them hears this."""
 
 
 @dataclass(frozen=True)
@@ -27,22 +29,59 @@ class Attempt:
     start_length: int
 
 
+@dataclass
+class Affinity:
+    """The nodes that hold the KV of journals with a common prefix, by id."""
+
+    latest: dict[Role, str] = field(default_factory=dict)
+    visited: set[str] = field(default_factory=set)
+
+    def record(self, placement: Placement) -> None:
+        for node in placement.nodes:
+            self.latest[node.member.role] = node.id
+            self.visited.add(node.id)
+
+
+@dataclass
+class Siblings:
+    """The choices of one prompt. While the leader brings the prompt's pages to a node, others that need one wait."""
+
+    open: "dict[Journal, None]"
+    leader: "Journal | None" = None
+    waiting: "list[Journal]" = field(default_factory=list)
+
+
 class Journal:
-    def __init__(self, job: Job, listener: Listener, arrived: float, deadline: float = math.inf) -> None:
+    def __init__(
+        self, job: Job, listener: Listener, arrived: float, deadline: float = math.inf, affinity: Affinity | None = None
+    ) -> None:
         # The template of every attempt. Its tokens grow as they are delivered, and never change.
         self.job = job
         self._tokens = job.tokens
         self.listener = listener
         self.arrived = arrived
         self.deadline = deadline
+        self.affinity = affinity
+        self.siblings: Siblings | None = None
         self.attempt: Attempt | None = None
         self.last_placement: Placement | None = None
         # For each attempt that failed since the request last made progress, the node that failed it.
         self.culprits: list[str] = []
+        self._earlier_retractions = self._attempt_retractions = 0
+
+    @property
+    def retractions(self) -> int:
+        return self._earlier_retractions + self._attempt_retractions
 
     def begin(self, attempt_id: int, placement: Placement, now: float) -> Job:
-        self.attempt = Attempt(attempt_id, placement, len(self.job.tokens))
+        length = len(self._tokens)
+        self.attempt = Attempt(attempt_id, placement, length)
         self.last_placement = placement
+        self._earlier_retractions, self._attempt_retractions = self.retractions, 0
+        if self.affinity:
+            self.affinity.record(placement)
+        if length > self.job.prompt_length:
+            self.job.ClearField("readout")  # it came with the first token
         job = Job()
         job.CopyFrom(self.job)
         job.attempt = attempt_id
@@ -60,6 +99,7 @@ class Journal:
         if attempt is None or output.attempt != attempt.id or position != len(self._tokens):
             return False
         self._tokens.append(output.token)
+        self._attempt_retractions = output.retractions
         # The first token is no progress: a request that kills each decode node would still get one every time.
         if self.culprits and position > attempt.start_length:
             self.culprits.clear()

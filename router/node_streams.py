@@ -8,13 +8,14 @@ import grpc
 
 from baton.cluster.channels import open_channel
 from baton.cluster.membership import Membership
-from baton.cluster.outgoing import Outgoing
+from baton.cluster.outgoing import BYTES_PER_WEIGHT, Outgoing
 from baton.cluster.secret import Handshake
 from baton.cluster.tls import MutualTls
 from baton.proto.cluster_pb2 import ROLE_DECODE, ROLE_PREFILL
 from baton.proto.node_pb2 import Job, NodeFrame, RouterFrame
 from baton.proto.node_pb2_grpc import NodeStub
 from baton.router.dispatcher import Dispatcher
+from baton.router.flushes import Flushes
 
 REDIAL_DELAY_S = 0.25
 
@@ -26,7 +27,7 @@ class _Link:
         self.frames = Outgoing(RouterFrame)
 
     def submit(self, job: Job) -> None:
-        self.frames.message(len(job.tokens)).jobs.add().CopyFrom(job)
+        self.frames.message(max(len(job.tokens), job.ByteSize() // BYTES_PER_WEIGHT)).jobs.add().CopyFrom(job)
 
     def cancel(self, attempt: int) -> None:
         self.frames.message().cancels.append(attempt)
@@ -34,11 +35,18 @@ class _Link:
     def release(self) -> None:
         self.frames.message().released = True
 
+    def close_session(self, name: str) -> None:
+        self.frames.message().closed_sessions.append(name)
+
+    def flush(self, flush_id: int) -> None:
+        self.frames.message().flushes.append(flush_id)
+
 
 class NodeStreams:
     def __init__(
         self, router_id: str, membership: Membership, dispatcher: Dispatcher, secret: str, tls: MutualTls | None
     ) -> None:
+        self.flushes = Flushes(dispatcher.fleet)
         self._secret = secret
         self._tls = tls
         self._router_id = router_id
@@ -70,6 +78,7 @@ class NodeStreams:
                     log.log(level, "no stream to %s: %s", node_id, reason)
                     level = logging.DEBUG  # once is enough
                     self._dispatcher.on_node_lost(node_id, time.monotonic())
+                    self.flushes.on_node_lost(node_id)
                     await asyncio.sleep(REDIAL_DELAY_S)
         finally:
             del self._tasks[node_id]
@@ -87,6 +96,7 @@ class NodeStreams:
                 return "it did not prove the cluster's secret"
             async for frame in frames:
                 self._dispatcher.on_frame(node_id, link, frame, time.monotonic())
+                self.flushes.on_answers(node_id, frame.flushed)
             return "it closed the stream"
         except grpc.aio.AioRpcError as error:
             return str(error.details())

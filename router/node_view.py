@@ -18,6 +18,10 @@ class NodeLink(Protocol):
     def release(self) -> None:
         """Lets a draining node go."""
 
+    def close_session(self, name: str) -> None: ...
+
+    def flush(self, flush_id: int) -> None: ...
+
 
 class Ban(NamedTuple):
     until: float
@@ -65,6 +69,9 @@ class NodeView:
     @property
     def queued_tokens(self) -> int:
         return self._foreign_tokens + self.own_tokens
+
+    def can_serve(self, length: int, processor: str) -> bool:
+        return self.max_length >= length and (not processor or processor in self.capacity.logit_processors)
 
     def has_room(self, token_count: int) -> bool:
         return self.spare_tokens >= token_count and self.requests < self.slots

@@ -1,80 +1,147 @@
 """One caller's request, from its arrival to its last event."""
 
+import time
 from collections.abc import Callable
+from concurrent.futures import Executor
+from functools import partial
 
 from baton.cluster.errors import RequestError
-from baton.cluster.outgoing import Outgoing
+from baton.cluster.outgoing import BYTES_PER_WEIGHT, MESSAGE_WEIGHT, Outgoing
 from baton.proto import inference_pb2 as pb
-from baton.proto.node_pb2 import Output
-from baton.router.journal import Journal
+from baton.proto.node_pb2 import Job
+from baton.router.checks import MAX_CHOICES, wants_no_token
+from baton.router.choice import Choice, Common
+from baton.router.dispatcher import Dispatcher
+from baton.router.intake import Intake, Prepared
+from baton.router.job_sizes import report_bytes
 from baton.router.reply import Reply
+from baton.router.sampling import choice_seed
+
+# A report on the prompt that is larger takes over a millisecond to write.
+INLINE_REPORT_BYTES = 16384
+# Protobuf copies an event's hidden states whenever one is added.
+STATES_PER_EVENT = 32
 
 
 class OpenRequest:
-    """Writes a journal's tokens into its caller's stream. While that stream is busy, they join one event."""
+    """Ends once each of its choices has finished, or at the first error."""
 
     def __init__(
         self,
         request: pb.GenerateRequest,
         tag: int,
         stream: Outgoing[pb.MultiplexResponse],
+        dispatcher: Dispatcher,
         on_end: Callable[["OpenRequest"], None],
     ) -> None:
         self.rid = request.rid
         self.tag = tag
-        self.stream = stream
         self.ended = False
-        self.journal: Journal | None = None
         self.accepted = pb.Accepted(rid=request.rid)
+        self.generates = not wants_no_token(request)
+        # Those that have not finished.
+        self.choices: dict[Choice, None] = {}
+        self._keep: tuple[int, Callable[[list[int] | None], None]] | None = None
+        self._dispatcher = dispatcher
         self._on_end = on_end
-        self._reply: Reply | None = None
         self._announced = False
-        self._cached_tokens = request.resume.cached_tokens if request.resume.output_ids else None
-        self._token_weight = 1 + request.top_logprobs_num
-        self._message: pb.MultiplexResponse | None = None
-        self._event = pb.GenerateEvent()
+        self._common = Common(tag, stream)
+        self._resumed: dict[int, pb.Resume.Choice] = {}
+        if request.HasField("resume"):
+            resume, choices = request.resume, request.resume.choices[:MAX_CHOICES]  # more will be refused
+            # One with no token leads, since only such a job can report on the prompt.
+            self._resumed = {each.index: each for each in sorted(choices, key=lambda each: bool(each.output_ids))}
+            if resume.cached_tokens or resume.output_ids or any(each.output_ids for each in choices):
+                self._common.cached_tokens = resume.cached_tokens
+        self.indices = list(self._resumed) or range(request.sampling_params.n or 1)
 
-    def prepare(self, accepted: pb.Accepted, reply: Reply, journal: Journal) -> None:
-        self.accepted, self._reply, self.journal = accepted, reply, journal
+    def build_choices(
+        self, request: pb.GenerateRequest, prepared: Prepared, intake: Intake, times: tuple[float, float]
+    ) -> list[Choice]:
+        """Changes nothing, so it may run in a thread. `times` are the arrival and the deadline."""
+        choices: list[Choice] = []
+        for index in self.indices:
+            job, resumed = prepared.job, self._resumed.get(index)
+            if request.sampling_params.n > 1:
+                job = Job()
+                job.CopyFrom(prepared.job)
+                job.sampling.seed = choice_seed(job.sampling.seed, index)
+                job.tokens.extend(resumed.output_ids if resumed else ())
+                if choices:
+                    job.ClearField("readout")
+            reply = Reply(intake.tokenizer, request, prepared, index, resumed)
+            choices.append(Choice(index, job, reply, self._common, self, times))
+        return choices
+
+    def plan_events(
+        self, request: pb.GenerateRequest, job: Job, intake: Intake, hidden_size: int, report_thread: Executor
+    ) -> None:
+        common = self._common
+        common.token_weight = 1 + request.top_logprobs_num + len(request.token_ids_logprob)
+        if request.return_hidden_states:
+            common.token_weight += max(4 * hidden_size // BYTES_PER_WEIGHT, MESSAGE_WEIGHT // STATES_PER_EVENT)
+        if request.HasField("task"):
+            common.has_report, common.read_result = True, partial(intake.pooler.result, request)
+        if sizes := report_bytes(request, job, hidden_size):
+            common.has_report = True
+            if len(self.indices) * sum(sizes.values()) > INLINE_REPORT_BYTES:
+                common.report_thread = report_thread
+
+    def keep_tokens(self, start: int, keep: Callable[[list[int] | None], None]) -> None:
+        """At the end, `keep` gets the prompt and reply from `start` on, or None if the request did not finish."""
+        self._keep = start, keep
+
+    def run(self, accepted: pb.Accepted, choices: list[Choice]) -> None:
+        self.accepted, self.choices = accepted, dict.fromkeys(choices)
+        self._dispatcher.submit_choices([choice.journal for choice in choices], time.monotonic())
 
     def on_placed(self) -> None:
-        self._announced = True
-        self._open_event().accepted.CopyFrom(self.accepted)
-        self._message = None  # the record travels in an event of its own
+        if not self._announced:
+            self._announced = True
+            event = self._common.stream.message().events.add()
+            event.tag = self.tag
+            event.accepted.CopyFrom(self.accepted)
 
-    def on_output(self, output: Output) -> None:
-        assert self._reply is not None
-        if self._cached_tokens is None:
-            self._cached_tokens = output.cached_tokens
-        if self._reply.add(output, self._open_event()):
+    def on_finish(self, choice: Choice) -> None:
+        journal = choice.journal
+        del self.choices[choice]
+        self._dispatcher.end_choice(journal, time.monotonic())
+        if self._keep:
+            (start, keep), self._keep = self._keep, None
+            keep(journal.job.tokens[start : journal.job.prompt_length + choice.completion_tokens])
+        choice.close()
+        if not self.choices:
             self.end()
 
     def on_error(self, error: RequestError) -> None:
         if not self.ended:
-            self.stream.message().events.add(tag=self.tag, error=error.to_proto())
+            self._common.stream.message().events.add(tag=self.tag, error=error.to_proto())
             self.end()
 
     def abort(self) -> None:
-        if not self._announced:
-            self.on_placed()
-        if self._reply:
-            self._reply.abort(self._open_event())
-        else:
-            self._open_event().finish.reason = pb.FINISH_REASON_ABORT
-        self.end()
+        if self.ended:
+            return
+        self.on_placed()
+        if not self.choices:
+            for index in self.indices:
+                finish = pb.Finish(reason=pb.FINISH_REASON_ABORT)
+                self._common.stream.message().events.add(tag=self.tag, choice=index, finish=finish)
+            self.end()
+            return
+        self._dispatcher.cancel(next(iter(self.choices)).journal)
+        for choice in list(self.choices):
+            choice.abort()
 
     def end(self) -> None:
         """No more events follow. Safe to call twice."""
-        if not self.ended:
-            self.ended = True
-            self._on_end(self)
-
-    def _open_event(self) -> pb.GenerateEvent:
-        message = self.stream.message(self._token_weight)
-        if message is not self._message:
-            self._message = message
-            event = self._event = message.events.add()  # keywords would take twice as long
-            event.tag = self.tag
-            if self._cached_tokens:
-                event.cached_tokens = self._cached_tokens
-        return self._event
+        if self.ended:
+            return
+        self.ended = True
+        if self.choices:
+            self._dispatcher.cancel(next(iter(self.choices)).journal)
+            while self.choices:
+                self.choices.popitem()[0].close()
+        if self._keep:
+            self._keep[1](None)
+            self._keep = None
+        self._on_end(self)

@@ -5,7 +5,7 @@ the request, while a pool's orders may not. So a new reason to prefer a node, su
 more source for the shortlist and one more term in the cost.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 
 from baton.cluster.fingerprint import describe_mismatch
@@ -87,8 +87,9 @@ class Fleet:
         return self._pools[key]
 
     def served(self) -> NodeView | None:
-        """The oldest ready decode node. Its fingerprint is the cluster's, so that one name means one model."""
-        return min(self._ready(ROLE_DECODE), key=lambda node: node.member.started_ms, default=None)
+        """The oldest ready decode node, or else prefill node. Its fingerprint is the cluster's: one name, one model."""
+        nodes = list(self._ready(ROLE_DECODE)) or self._ready(ROLE_PREFILL)
+        return min(nodes, key=lambda node: node.member.started_ms, default=None)
 
     def ready(self, role: Role, like: Fingerprint | None = None) -> Iterator[NodeView]:
         """With the fingerprint `like`, or else the cluster's."""
@@ -104,22 +105,33 @@ class Fleet:
         like: Fingerprint | None = None,
         also: Sequence[NodeView] = (),
         avoid: Sequence[NodeView] = (),
+        prefer: Collection[str] = (),
+        processor: str = "",
     ) -> Placement | None:
         """For `length` tokens that may grow to `max_length`.
 
         It chooses among `also` and the ready nodes, which have the fingerprint `like` if there is one.
-        Those in `avoid` are the last choice.
+        Those in `avoid` are the last choice, and those whose id is in `prefer` the first, as long as they have room.
         """
 
         def shortlist(role: Role, needed: int, count: int) -> list[NodeView]:
-            others = (node for node in also if node.member.role == role and node.max_length >= needed)
-            return list(dict.fromkeys((*self.pool(role, like).leaders(count, needed), *others)))
+            pool = self.pool(role, like)
+            nodes = list(pool.leaders(count, needed, processor))
+            if also or prefer:
+                others = [node for node in also if node.member.role == role]
+                others += (node for node in map(self.nodes.get, prefer) if node and node in pool)
+                nodes += (node for node in others if node.can_serve(needed, processor))
+            return list(dict.fromkeys(nodes))
 
         def prefill_cost(node: NodeView) -> Cost:
-            return node in avoid, *_prefill_load(node)
+            return node in avoid, node.id not in prefer, *_prefill_load(node)
 
         def decode_cost(node: NodeView) -> Cost:
-            return node in avoid, not node.has_room(length), node.requests, node.queued_tokens, -node.free_pages
+            is_full, is_strange = not node.has_room(length), node.id not in prefer
+            return node in avoid, is_full, is_strange, node.requests, node.queued_tokens, -node.free_pages
+
+        if max_length == length and (prefills := shortlist(ROLE_PREFILL, length, LEADERS + len(avoid))):
+            return Placement(min(prefills, key=prefill_cost))
 
         # Every node is looked at only where failed hand-offs rule the leaders out.
         for count in (LEADERS + len(avoid), len(self.nodes)):
@@ -149,8 +161,8 @@ class Fleet:
                 yield f"{node.id} gets no work beside {served.id}: {mismatch}"
             yield from node.refusals.values()
 
-    def why_no_placement(self) -> str:
-        if not any(self.ready(ROLE_DECODE)):
+    def why_no_placement(self, needs_decode: bool = True) -> str:
+        if needs_decode and not any(self.ready(ROLE_DECODE)):
             reason = "no decode node is ready"
         elif not any(self.ready(ROLE_PREFILL)):
             reason = "no prefill node is ready, and no decode node can compute the prompt itself"

@@ -37,11 +37,15 @@ class Pool:
         self.by_length = sorted(self.nodes, key=lambda node: node.max_length)
         self.slots = sum(node.slots for node in self.nodes)
         self.computes_prompts = any(node.capacity.computes_prompts for node in self.nodes)
+        self.processors = frozenset(name for node in self.nodes for name in node.capacity.logit_processors)
         self._rankings = [Ranking(self.nodes, cost) for cost in costs]
         self._waiting_at = {node: node.waiting for node in self.nodes}
         self._waiting = sum(self._waiting_at.values())
         # A load changes several times for each time that the order is needed.
         self._stale: set[NodeView] = set()
+
+    def __contains__(self, node: NodeView) -> bool:
+        return node in self._waiting_at
 
     def on_load(self, node: NodeView) -> None:
         if node in self._waiting_at:
@@ -52,11 +56,11 @@ class Pool:
         self._refresh()
         return self._waiting
 
-    def leaders(self, count: int, length: int) -> Iterator[NodeView]:
-        """The first `count` of each ranking, among the nodes that can hold `length` tokens."""
+    def leaders(self, count: int, length: int, processor: str = "") -> Iterator[NodeView]:
+        """The first `count` of each ranking, among the nodes that can hold `length` tokens and have `processor`."""
         self._refresh()
         for ranking in self._rankings:
-            yield from islice((node for node in ranking if node.max_length >= length), count)
+            yield from islice((node for node in ranking if node.can_serve(length, processor)), count)
 
     def _refresh(self) -> None:
         for node in self._stale:

@@ -6,7 +6,6 @@ import logging
 import secrets
 import time
 from functools import partial
-from pathlib import Path
 
 from prometheus_client import CollectorRegistry
 
@@ -30,7 +29,9 @@ from baton.router.metrics import RouterCollector
 from baton.router.node_streams import NodeStreams
 from baton.router.peers import Peers
 from baton.router.placement import Fleet
+from baton.router.pooling import Pooler
 from baton.router.service import InferenceService
+from baton.router.tokenizer import TextOptions
 
 TICK_S = 0.25
 # How long callers get to read their last events, once every request has ended.
@@ -43,6 +44,14 @@ def serve(settings: Settings) -> None:
     run_service(partial(_serve, settings))
 
 
+def _new_intake(settings: Settings, model_name: str) -> Intake:
+    options = TextOptions(
+        settings.chat_template, settings.completion_template, settings.tool_call_parser, settings.reasoning_parser
+    )
+    pooler = Pooler(settings.model, settings.is_embedding, settings.json_model_override_args)
+    return Intake(settings.model, model_name, options, settings.preferred_sampling_params, pooler)
+
+
 async def _serve(settings: Settings, stop: asyncio.Event) -> None:
     keys, secret, tls = Keys(settings.api_key, settings.admin_key), cluster_secret(settings), mutual_tls(settings)
     server, port = new_server(settings.host, settings.grpc_port, tls)
@@ -51,17 +60,24 @@ async def _serve(settings: Settings, stop: asyncio.Event) -> None:
     host = advertised_host(settings)
     member = new_member(ROLE_ROUTER, host, join_address(host, port), join_address(host, metrics_port))
 
-    folder, model_name = Path(settings.model), settings.served_model_name or settings.model
-    fleet = Fleet(model_digest(folder))
+    model_name = settings.served_model_name or settings.model
+    fleet = Fleet(model_digest(settings.model))
     dispatcher = Dispatcher(member.id, fleet, settings.node_wait_timeout, partial(secrets.randbits, 64))
-    intake = Intake(folder, model_name)
-    admission = Admission(intake, dispatcher, settings.max_queued_requests, settings.node_wait_timeout)
+    admission = Admission(
+        _new_intake(settings, model_name),
+        dispatcher,
+        settings.max_queued_requests,
+        settings.node_wait_timeout,
+        settings.session_timeout,
+        expects_decode=settings.decode > 0,
+    )
     registry.register(RouterCollector(admission, dispatcher))
     gc.freeze()
 
     async with open_membership(settings) as membership:
         streams = NodeStreams(member.id, membership, dispatcher, secret, tls)
-        service = InferenceService(member, model_name, keys, admission, fleet, Peers(member.id, membership, fleet, tls))
+        peers = Peers(member.id, membership, fleet, tls)
+        service = InferenceService(member, model_name, keys, admission, fleet, peers, streams.flushes)
         inference_pb2_grpc.add_InferenceServicer_to_server(service, server)
         health = Health(server, inference_pb2.DESCRIPTOR.services_by_name["Inference"])
         await health.set_serving(False)
@@ -77,6 +93,7 @@ async def _serve(settings: Settings, stop: asyncio.Event) -> None:
                 member.state = STATE_DRAINING
                 membership.announce(member)
             dispatcher.tick(time.monotonic())
+            admission.sessions.expire(time.monotonic())
             await health.set_serving(not (admission.draining or service.why_not_ready()))
             await asyncio.sleep(TICK_S)
 

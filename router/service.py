@@ -1,7 +1,10 @@
 """The public gRPC API."""
 
+import math
 import time
 from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from functools import partial
 
 import grpc
 
@@ -13,6 +16,7 @@ from baton.proto import inference_pb2 as pb
 from baton.proto.cluster_pb2 import ROLE_PREFILL, STATE_STARTING, Member
 from baton.proto.inference_pb2_grpc import InferenceServicer
 from baton.router.admission import Admission
+from baton.router.flushes import Flushes
 from baton.router.multiplex import Multiplexed
 from baton.router.peers import Peers
 from baton.router.placement import Fleet
@@ -29,12 +33,25 @@ STATUS_OF_ERROR = {
     pb.ERROR_CODE_UNAUTHENTICATED: grpc.StatusCode.UNAUTHENTICATED,
     pb.ERROR_CODE_FORBIDDEN: grpc.StatusCode.PERMISSION_DENIED,
     pb.ERROR_CODE_INTERNAL: grpc.StatusCode.INTERNAL,
+    pb.ERROR_CODE_SESSION_NOT_FOUND: grpc.StatusCode.NOT_FOUND,
 }
+# The trailing metadata in which a failed call carries its `Error`, which says more than a status can.
+ERROR_KEY = "baton-error-bin"
+# Metadata is limited to a few kilobytes, and the status has the message once more.
+MAX_ERROR_BYTES = 1500
+FLUSH_TIMEOUT_S = 30.0
 
 
 class InferenceService(InferenceServicer):
     def __init__(
-        self, member: Member, model_name: str, keys: Keys, admission: Admission, fleet: Fleet, peers: Peers
+        self,
+        member: Member,
+        model_name: str,
+        keys: Keys,
+        admission: Admission,
+        fleet: Fleet,
+        peers: Peers,
+        flushes: Flushes,
     ) -> None:
         self._member = member
         self._model_name = model_name
@@ -42,6 +59,7 @@ class InferenceService(InferenceServicer):
         self._fleet = fleet
         self._keys = keys
         self._peers = peers
+        self._flushes = flushes
         self._created = int(time.time())
         self._streams: set[Multiplexed] = set()
         self._has_been_ready = False
@@ -57,7 +75,7 @@ class InferenceService(InferenceServicer):
         async for message in events:
             for event in message.events:
                 if event.HasField("error"):
-                    await context.abort(STATUS_OF_ERROR[event.error.code], event.error.message)
+                    await _fail(context, event.error)
                 yield event
 
     async def Multiplex(self, messages: AsyncIterator[pb.MultiplexRequest], context: grpc.aio.ServicerContext) -> None:
@@ -103,13 +121,54 @@ class InferenceService(InferenceServicer):
             unready_reason=reason,
         )
 
+    async def GetModelInfo(self, request: pb.GetModelInfoRequest, context: grpc.aio.ServicerContext) -> pb.ModelInfo:
+        await self._authorize(context)
+        return self._admission.intake.describe(self._admission.limits())
+
+    async def Tokenize(self, request: pb.TokenizeRequest, context: grpc.aio.ServicerContext) -> pb.TokenizeResponse:
+        async with self._serving(context):
+            admission, limits = self._admission, self._admission.limits()
+            length = limits.max_length if limits else 0
+            return await admission.in_thread(
+                lambda: pb.TokenizeResponse(token_ids=admission.intake.tokenize(request), context_length=length)
+            )
+
+    async def Detokenize(
+        self, request: pb.DetokenizeRequest, context: grpc.aio.ServicerContext
+    ) -> pb.DetokenizeResponse:
+        async with self._serving(context):
+            detokenize = partial(self._admission.intake.detokenize, request, self._admission.limits())
+            return pb.DetokenizeResponse(text=await self._admission.in_thread(detokenize))
+
+    async def OpenSession(
+        self, request: pb.OpenSessionRequest, context: grpc.aio.ServicerContext
+    ) -> pb.OpenSessionResponse:
+        async with self._serving(context):
+            self._admission.refuse_if_draining()
+            return pb.OpenSessionResponse(session_id=self._admission.sessions.open(request, time.monotonic()))
+
+    async def CloseSession(
+        self, request: pb.CloseSessionRequest, context: grpc.aio.ServicerContext
+    ) -> pb.CloseSessionResponse:
+        async with self._serving(context):
+            self._admission.sessions.close(request.session_id, time.monotonic())
+            return pb.CloseSessionResponse()
+
+    async def FlushCache(
+        self, request: pb.FlushCacheRequest, context: grpc.aio.ServicerContext
+    ) -> pb.FlushCacheResponse:
+        async with self._serving(context, admin_call="flush_cache"):
+            # Short of the caller's deadline, so that it hears which nodes were silent.
+            return await self._flushes.flush(min(FLUSH_TIMEOUT_S, 0.9 * (context.time_remaining() or math.inf)))
+
     def why_not_ready(self) -> str:
         """Empty if a request would be served."""
-        placement = self._fleet.place(1, 3, time.monotonic())
+        generates = self._admission.expects_decode
+        placement = self._fleet.place(1, 3 if generates else 1, time.monotonic())
         if placement is None:
-            return self._fleet.why_no_placement()
+            return self._fleet.why_no_placement(generates)
         # At a cluster's start, whoever waits for readiness expects the cluster that they asked for.
-        if not (self._has_been_ready or placement.prefill):
+        if not (self._has_been_ready or placement.computer.member.role == ROLE_PREFILL):
             members = (node.member for node in self._fleet.nodes.values())
             if any(member.role == ROLE_PREFILL and member.state == STATE_STARTING for member in members):
                 return "a prefill node is still starting"
@@ -121,6 +180,15 @@ class InferenceService(InferenceServicer):
         for stream in self._streams:
             stream.events.close()
 
+    @asynccontextmanager
+    async def _serving(self, context: grpc.aio.ServicerContext, admin_call: str = "") -> AsyncIterator[None]:
+        """Checks the key, and turns a refusal into the call's status."""
+        await self._authorize(context, admin_call)
+        try:
+            yield
+        except RequestError as error:
+            await _fail(context, error.to_proto())
+
     async def _authorize(self, context: grpc.aio.ServicerContext, admin_call: str = "") -> str:
         """Ends the call unless it shows the right key. Returns what it showed."""
         authorization = dict(context.invocation_metadata() or ()).get("authorization", "")
@@ -129,5 +197,10 @@ class InferenceService(InferenceServicer):
             if admin_call:
                 self._keys.require_admin(authorization, admin_call)
         except RequestError as error:
-            await context.abort(STATUS_OF_ERROR[error.code], error.message)
+            await _fail(context, error.to_proto())
         return authorization
+
+
+async def _fail(context: grpc.aio.ServicerContext, error: pb.Error) -> None:
+    error.message = error.message.encode()[:MAX_ERROR_BYTES].decode(errors="ignore")
+    await context.abort(STATUS_OF_ERROR[error.code], error.message, ((ERROR_KEY, error.SerializeToString()),))

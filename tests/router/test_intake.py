@@ -1,6 +1,8 @@
 import math
+from dataclasses import replace
 from unittest.mock import patch
 
+import numpy as np
 import pytest
 
 from baton.cluster.errors import RequestError, StartError
@@ -9,16 +11,21 @@ from baton.proto.node_pb2 import Job, Sampling
 from baton.router.intake import MAX_PROMPT_BYTES, Intake, Limits
 from tests.router.text_models import quick_intake, text_model, write_json, write_model
 
-LIMITS = Limits(vocab_size=300, context_length=64, kv_tokens=128)
+LIMITS = Limits(vocab_size=300, context_length=64, kv_tokens=128, hidden_size=2, processors=frozenset({"p"}))
+BAD_JSON = ("[]", "{", "[" * 5000)
 ACCEPTED = {"rid": "r", "model": "served", "seed": 5, "prompt_tokens": 3, "max_new_tokens": 4}
 
 
 def request(**fields):
     """Sampling fields may be given by their own names. The prompt is three token ids unless one is given."""
     params = {name: fields.pop(name) for name in list(fields) if name in pb.SamplingParams.DESCRIPTOR.fields_by_name}
-    if not {"text", "chat", "input_ids"} & set(fields):
+    if not {"text", "chat", "input_ids", "input_embeds", "pair"} & set(fields):
         fields["input_ids"] = {"ids": [7, 8, 9]}
     return pb.GenerateRequest(sampling_params=params, **fields)
+
+
+def embeds(*rows):
+    return {"columns": len(rows[0]), "data": np.array(rows, "<f4").tobytes()}
 
 
 def resume(output_ids=(), **changes):
@@ -80,7 +87,24 @@ def test_a_resumed_request_is_the_same_job_with_a_longer_list():
         *[(name, {name: value}) for name in ("top_p", "min_p") for value in (-0.1, 1.1, math.nan)],
         *[(name, {name: value}) for name in ("presence_penalty", "frequency_penalty") for value in (-math.inf, 2.1)],
         *[("repetition_penalty", {"repetition_penalty": value}) for value in (0, 1e-50, 1e39, math.nan)],
-        *[("max_new_tokens", {"max_new_tokens": value}) for value in (0, -1)],
+        *[(name, {name: -1}) for name in ("max_new_tokens", "min_new_tokens")],
+        *[("logit_bias", {"logit_bias": {5: value}}) for value in (-101, math.inf, math.nan)],
+        ("logit_bias", {"logit_bias": dict.fromkeys(range(16385), 1)}),
+        *[("custom_params_json", {"custom_logit_processor": "p", "custom_params_json": text}) for text in BAD_JSON],
+        ("custom_params_json", {"custom_params_json": "{}"}),
+        ("n", {"n": 129}),
+        ("n", {"n": 2, "session_params": {"id": "s"}}),
+        ("session_params", {"session_params": {}}),
+        ("token_ids_logprob", {"token_ids_logprob": [1]}),
+        ("token_ids_logprob", {"token_ids_logprob": [1] * 1025, "return_logprob": True}),
+        ("logprob_start_len", {"logprob_start_len": 0}),
+        ("suffix", {"suffix": "x"}),
+        ("pair", {"pair": {"first": "a", "second": "b"}}),
+        *[("input_embeds", {"input_embeds": {"columns": n, "data": bytes(m)}}) for n, m in ((0, 8), (2, 0), (2, 12))],
+        ("echo", {"input_embeds": embeds([1, 2]), "echo": True}),
+        ("choices", {"resume": resume() | {"choices": [{}]}}),
+        *[("choices", {"n": 2, "resume": resume() | {"choices": each}}) for each in ([], [{}, {}], [{"index": 2}])],
+        ("output_ids", {"n": 2, "resume": resume() | {"choices": [{"output_ids": [5] * 4}]}}),
         *[("priority", {"priority": value}) for value in (-101, 101)],
         *[("stop", {"stop": value}) for value in ([""], ["x"] * 65, ["x" * 1025])],
         ("top_k", {"top_k": -2}),
@@ -118,6 +142,14 @@ def test_a_bad_field_is_refused_by_name_without_a_node(param, fields):
     [
         *[("input_ids", token, {"input_ids": {"ids": [1, token]}}) for token in (-1, 300, 2**40)],
         *[("stop_token_ids", token, {"stop_token_ids": [token]}) for token in (-1, 300)],
+        *[("logit_bias", token, {"logit_bias": {token: 1}}) for token in (-1, 300)],
+        ("token_ids_logprob", 300, {"token_ids_logprob": [300], "return_logprob": True}),
+        ("logprob_start_len", 4, {"logprob_start_len": 4, "return_logprob": True}),
+        ("min_new_tokens", 5, {"min_new_tokens": 5, "max_new_tokens": 4}),
+        ("custom_logit_processor", "installed p", {"custom_logit_processor": "q"}),
+        ("input_embeds", 3, {"input_embeds": embeds([1, 2, 3])}),
+        *[("input_embeds", "finite", {"input_embeds": embeds([1, value])}) for value in (math.nan, -math.inf, 1e30)],
+        ("output_ids", 2, {"n": 2, "resume": resume() | {"choices": [{"output_ids": [2]}]}}),
         ("output_ids", 300, {"resume": resume([300])}),
         ("output_ids", 2, {"resume": resume([5, 2])}),
         ("prompt_tokens", 9, {"resume": resume(prompt_tokens=9)}),
@@ -224,3 +256,63 @@ def test_end_tokens_come_from_both_configs_and_the_tokenizer(tmp_path):
 def test_a_model_without_a_tokenizer_takes_no_text(tmp_path, param, fields):
     error = refusal(bare_intake(tmp_path).check, request(**fields))
     assert error.param == param and "no tokenizer" in error.message
+
+
+def test_the_rarer_fields_reach_the_job():
+    asked = {"return_logprob": True, "token_ids_logprob": [4, 4], "return_entropy": True, "return_hidden_states": True}
+    asked |= {"logit_bias": {9: -100, 3: 0.5}, "custom_logit_processor": "p", "custom_params_json": "{}"}
+    job = prepare(min_new_tokens=2, logprob_start_len=0, **asked).job
+    sampling = job.sampling
+    assert (sampling.bias_tokens, sampling.biases, sampling.listed_tokens) == ([3, 9], [0.5, -100], [4, 4])
+    assert (sampling.min_new_tokens, sampling.processor, sampling.processor_params_json) == (2, "p", "{}")
+    assert sampling.entropy and sampling.hidden_states and job.readout.hidden_states and job.readout.logprobs_from == 1
+
+
+def test_a_prompt_that_wants_no_token_may_fill_the_context():
+    assert prepare(input_ids={"ids": [1] * 64}, max_new_tokens=0).job.max_length == 64
+    assert refusal(prepare, input_ids={"ids": [1] * 65}, max_new_tokens=0).code == pb.ERROR_CODE_CONTEXT_LENGTH_EXCEEDED
+
+
+def test_embeddings_share_pages_only_with_their_equals():
+    def namespace(*rows, **fields):
+        return prepare(input_embeds=embeds(*rows), **fields).job.cache_namespace
+
+    assert namespace([1, 2]) == namespace([1, 2]) not in (namespace([1, 3]), namespace([1, 2], cache_salt="tenant"))
+    assert refusal(prepare, cache_salt=namespace([1, 2])).param == "cache_salt"
+
+
+@pytest.mark.parametrize(
+    ("param", "length", "fields"),
+    [
+        ("logprob_start_len", 100_000, {"return_logprob": True, "top_logprobs_num": 20, "logprob_start_len": 0}),
+        ("return_hidden_states", 4000, {"return_hidden_states": True}),
+        ("return_hidden_states", 1000, {"return_hidden_states": True, "n": 4}),
+        ("max_new_tokens", 1, {"return_hidden_states": True, "max_new_tokens": 100_000}),
+        ("n", 1, {"input_embeds": {"columns": 4096, "data": bytes(2**21)}, "n": 128}),
+    ],
+)
+def test_what_would_outgrow_a_message_or_the_routers_memory_is_refused(param, length, fields):
+    limits = replace(LIMITS, context_length=2**17, kv_tokens=2**17, hidden_size=4096)
+    error = refusal(prepare, limits, **{"input_ids": {"ids": [1] * length}, "max_new_tokens": 1} | fields)
+    assert error.param == param and "MiB" in error.message
+
+
+def test_preferred_values_come_after_the_requests_and_before_the_models(tmp_path):
+    bare_intake(tmp_path, temperature=0.5, top_p=0.5, eos_token_id=2)
+    preferred = '{"temperature": 0.25, "top_k": 7, "ignore_eos": true, "max_new_tokens": 62, "logit_bias": {"4": 1}}'
+    intake = Intake(tmp_path, "served", preferred_sampling_params=preferred)
+    job = intake.prepare(request(), LIMITS).job
+    assert (job.sampling.temperature, job.sampling.top_p, job.sampling.bias_tokens) == (0.25, 0.5, [4])
+    assert job.max_length == 64 and not job.stop_token_ids
+    job = intake.prepare(request(temperature=2, ignore_eos=False, logit_bias={5: 1}), LIMITS).job
+    assert (job.sampling.temperature, job.sampling.top_k, job.sampling.bias_tokens) == (2, 7, [5])
+    assert job.stop_token_ids == [2]
+
+
+@pytest.mark.parametrize(
+    "preferred", ["{", "[]", '{"n": 2}', '{"heat": 1}', '{"top_p": 2}', '{"top_k": "x"}', '{"stop": "x"}']
+)
+def test_a_bad_preference_stops_the_start(tmp_path, preferred):
+    bare_intake(tmp_path)
+    with pytest.raises(StartError, match="--preferred-sampling-params"):
+        Intake(tmp_path, "served", preferred_sampling_params=preferred)

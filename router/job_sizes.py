@@ -1,0 +1,55 @@
+"""The limits that keep a job, and what is reported about it, within one message and within the router's memory."""
+
+from baton.cluster.errors import RequestError
+from baton.proto import inference_pb2 as pb
+from baton.proto.node_pb2 import Job
+
+MIB = 2**20
+# Both leave room in a 64 MiB message for the small things that share it.
+MAX_JOB_BYTES = 48 * MIB
+MAX_REPORT_BYTES = 48 * MIB
+# Each choice has a copy of the job.
+MAX_COPIES_BYTES = 128 * MIB
+# What a caller that does not read can leave waiting.
+MAX_REPLY_BYTES = 1024 * MIB
+# A logprob with its token's id, text and bytes.
+ENTRY_BYTES = 32
+ECHOED_TOKEN_BYTES = 8
+
+
+def token_bytes(job: Job, hidden_size: int) -> int:
+    """About how much is reported with each generated token."""
+    asked = job.sampling
+    return ENTRY_BYTES * (1 + asked.top_logprobs + len(asked.listed_tokens)) + 4 * hidden_size * asked.hidden_states
+
+
+def report_bytes(request: pb.GenerateRequest, job: Job, hidden_size: int) -> dict[str, int]:
+    """About how much is reported about the prompt, by the field that asks for it. Empty if nothing is."""
+    sizes = {}
+    if request.echo:
+        sizes["echo"] = job.prompt_length * ECHOED_TOKEN_BYTES
+    if request.HasField("logprob_start_len"):
+        sizes["logprob_start_len"] = (job.prompt_length - request.logprob_start_len) * token_bytes(job, 0)
+    if request.return_hidden_states:
+        sizes["return_hidden_states"] = job.prompt_length * 4 * hidden_size
+    return sizes
+
+
+def check_sizes(request: pb.GenerateRequest, job: Job, hidden_size: int) -> None:
+    choices = request.sampling_params.n or 1
+    if choices > 1 or request.HasField("input_embeds") or job.sampling.HasField("grammar"):
+        size = job.ByteSize()
+        _check("the prompt and its grammar", size, MAX_JOB_BYTES, request.WhichOneof("prompt") or "")
+        _check(f"{choices} copies of the prompt and its grammar", choices * size, MAX_COPIES_BYTES, "n")
+    if sizes := report_bytes(request, job, hidden_size):
+        what = f"what {' and '.join(sizes)} would return for {choices} x {job.prompt_length} prompt tokens"
+        _check(what, choices * sum(sizes.values()), MAX_REPORT_BYTES, max(sizes, key=sizes.__getitem__))
+    if request.return_hidden_states or request.token_ids_logprob:
+        count = choices * (job.max_length - job.prompt_length)
+        what = f"the hidden states and logprobs of {count} new tokens (max_new_tokens)"
+        _check(what, count * token_bytes(job, hidden_size), MAX_REPLY_BYTES, "max_new_tokens")
+
+
+def _check(what: str, size: int, limit: int, field: str) -> None:
+    if size > limit:
+        raise RequestError(f"{what} would take {-(-size // MIB)} MiB; the limit is {limit // MIB} MiB", field)
