@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 import torch
 
+from baton.cluster.errors import StartError
 from baton.cluster.settings import Settings
 from baton.engine.core.plan import Plan, Span
 from baton.engine.core.sequence import Sequence as EngineSequence
@@ -22,6 +23,8 @@ def perplexity(settings: Settings, tokens: Sequence[int], window: int) -> float:
         settings, lambda shape, dtype, device: torch.empty(shape, dtype=dtype, device=device), lambda _: None
     )
     stepper, pages = loaded.stepper, array("i", range(loaded.pool.shape[1]))
+    if stepper is None:
+        raise StartError("an encoder predicts no next token, so it has no perplexity")
     sequence = EngineSequence(Job(), now=0)
     total, predicted = 0.0, 0
     for first in range(0, len(tokens) - 1, window):

@@ -16,6 +16,8 @@ from baton.cluster.settings import Settings
 from baton.engine.attention_choice import attention_libraries, chosen_backends
 from baton.engine.core.plan import Runner
 from baton.engine.device import pick_device, pick_dtype
+from baton.engine.embedding import EMBEDDINGS, PoolingOnly, trained_length
+from baton.engine.encoder import EncoderRunner, check_encoder_flags
 from baton.engine.graphs import MIXED_ROW_MULTIPLE, MOST_MIXED_ROWS
 from baton.engine.memory import Memory, PoolSizer, gibibytes
 from baton.engine.runner import CpuRunner, GpuRunner, Stepper
@@ -24,15 +26,18 @@ from baton.kernels.attention_work import Geometry
 from baton.kernels.batch import BatchBuilder
 from baton.kernels.fp8 import FP8, require_fp8
 from baton.kernels.linear import prepare_exact
+from baton.models.bert import Bert
 from baton.models.config import Config, ModelError
-from baton.models.registry import Architecture, read_architecture
+from baton.models.registry import Architecture, is_encoder, read_architecture, read_encoder
 from baton.models.weights import Weights, open_weights
+from baton.proto.node_pb2 import POOLING_CLASSIFIER
 
 AllocatePool = Callable[[tuple[int, ...], torch.dtype, torch.device], torch.Tensor]
 
 CHUNK_TOKENS = {"cpu": 512, "cuda": 8192}
 # Graphs, cuBLAS's workspaces and the code of kernels.
 GPU_OVERHEAD_BYTES = 2**30
+ENCODER_POOL_WIDTH = 16
 
 
 @dataclass(frozen=True)
@@ -49,7 +54,8 @@ class LoadedModel:
     row_multiple: int
     # The dtypes of the products and the pool, which two nodes must share.
     number_format: str
-    stepper: Stepper
+    # An encoder has none.
+    stepper: Stepper | None
     hidden_size: int
     causal: bool = True
 
@@ -57,7 +63,8 @@ class LoadedModel:
 def load_runner(settings: Settings, allocate_pool: AllocatePool, progress: Callable[[str], None]) -> LoadedModel:
     """Raises StartError if the model cannot be served. On a GPU, call the runner from the thread that loaded it."""
     try:
-        return _load(settings, allocate_pool, progress)
+        _check_pages(settings.page_size, settings.kv_tokens)
+        return (_load_encoder if is_encoder(_config(settings)) else _load)(settings, allocate_pool, progress)
     except ModelError as error:
         raise StartError(str(error)) from error
     except (RuntimeError, MemoryError, OSError) as error:
@@ -71,21 +78,27 @@ def load_runner(settings: Settings, allocate_pool: AllocatePool, progress: Calla
 
 def check_architecture(settings: Settings) -> None:
     """Raises StartError if config.json alone shows that the model cannot be served."""
-    architecture_of(settings)
+    try:
+        config = _config(settings)
+        if is_encoder(config):
+            read_encoder(config)
+        else:
+            read_architecture(config, settings.is_embedding)
+    except ModelError as error:
+        raise StartError(str(error)) from error
 
 
 def architecture_of(settings: Settings) -> Architecture:
     try:
-        return read_architecture(Config.read(Path(settings.model), _overrides(settings.json_model_override_args)))
+        return read_architecture(_config(settings), settings.is_embedding)
     except ModelError as error:
         raise StartError(str(error)) from error
 
 
 def _load(settings: Settings, allocate_pool: AllocatePool, progress: Callable[[str], None]) -> LoadedModel:
-    _check_pages(settings.page_size, settings.kv_tokens)
     folder = Path(settings.model)
     architecture = architecture_of(settings)
-    context_length = _context_length(settings.context_length, architecture.max_positions)
+    context_length = _context_length(settings, architecture.max_positions, settings.is_embedding)
     device, dtype, threads = _prepare_device(settings)
     chunk_tokens = settings.chunked_prefill_size or CHUNK_TOKENS[device.type]
     max_rows = settings.max_running_requests
@@ -94,9 +107,8 @@ def _load(settings: Settings, allocate_pool: AllocatePool, progress: Callable[[s
 
     shapes, tied = architecture.tensor_shapes(), architecture.tied_tensors()
     source = None if settings.load_format == "dummy" else folder
-    weights = open_weights(
-        source, shapes, tied, dtype, device, progress, settings.quantization == "fp8" or architecture.fp8
-    )
+    fp8 = settings.quantization == "fp8" or architecture.fp8
+    weights = open_weights(source, shapes, tied, dtype, device, progress, fp8, architecture.tensor_name)
     pool_dtype = dtype if settings.kv_cache_dtype == "auto" else FP8
     _check_fp8(weights, pool_dtype)
     _check_weights_fit(weights)
@@ -117,7 +129,7 @@ def _load(settings: Settings, allocate_pool: AllocatePool, progress: Callable[[s
     progress("compiling kernels and capturing CUDA graphs" if pool.is_cuda else "warming up")
     runner = GpuRunner(stepper, context_length, max_tokens) if pool.is_cuda else CpuRunner(stepper, threads)
     return LoadedModel(
-        runner,
+        PoolingOnly(runner, EMBEDDINGS) if settings.is_embedding else runner,
         pool,
         architecture.vocab_size,
         context_length,
@@ -129,6 +141,45 @@ def _load(settings: Settings, allocate_pool: AllocatePool, progress: Callable[[s
         stepper=stepper,
         hidden_size=architecture.hidden_size,
     )
+
+
+def _load_encoder(settings: Settings, allocate_pool: AllocatePool, progress: Callable[[str], None]) -> LoadedModel:
+    config = read_encoder(_config(settings))
+    context_length = _context_length(settings, config.max_positions, is_embedding=True)
+    device, dtype, threads = _prepare_device(settings)
+    check_encoder_flags(settings, device, context_length)
+    source = None if settings.load_format == "dummy" else Path(settings.model)
+    weights = open_weights(source, config.tensor_shapes(), {}, dtype, device, progress, rename=config.tensor_name)
+    _check_weights_fit(weights)
+    model = Bert(config, weights, settings.deterministic)
+
+    # There is no KV. Nothing reads this pool, whose pages only count the tokens that the node has admitted.
+    page_shape = (2, 1, settings.page_size, ENCODER_POOL_WIDTH)
+    page_bytes = math.prod(page_shape) * dtype.itemsize
+    sizer = PoolSizer(settings.page_size, page_bytes, context_length, settings.max_running_requests)
+    pages = sizer.pages(_memory(device, weights.size_bytes, 0), settings.kv_tokens, settings.mem_fraction_static)
+
+    progress("warming up")
+    runner = EncoderRunner(model, device, threads)
+    runner.warm_up([min(length, context_length) for length in (1, 7, 45, 130)], settings.deterministic)
+    return LoadedModel(
+        PoolingOnly(runner, [POOLING_CLASSIFIER] if config.labels else EMBEDDINGS),
+        allocate_pool((1, pages, *page_shape), dtype, device),
+        config.vocab_size,
+        context_length,
+        settings.chunked_prefill_size or max(CHUNK_TOKENS[device.type], context_length),
+        weights.digest(),
+        model.weight_bytes,
+        row_multiple=1,
+        number_format=_number_format(weights, dtype),
+        stepper=None,
+        hidden_size=config.hidden_size,
+        causal=False,
+    )
+
+
+def _config(settings: Settings) -> Config:
+    return Config.read(Path(settings.model), _overrides(settings.json_model_override_args))
 
 
 def _check_pages(page_size: int, kv_tokens: int | None) -> None:
@@ -148,13 +199,14 @@ def _overrides(text: str) -> dict[str, Any]:
     return overrides
 
 
-def _context_length(asked: int | None, max_positions: int) -> int:
+def _context_length(settings: Settings, max_positions: int, is_embedding: bool) -> int:
+    asked = settings.context_length
     if asked is not None and asked > max_positions:
         raise StartError(
             f"--context-length {asked} is beyond the model's {max_positions} positions; to go further, set "
             "rope_scaling or max_position_embeddings with --json-model-override-args"
         )
-    return asked or max_positions
+    return asked or (trained_length(Path(settings.model), max_positions) if is_embedding else max_positions)
 
 
 def _prepare_device(settings: Settings) -> tuple[torch.device, torch.dtype, int]:

@@ -1,7 +1,7 @@
 """The dense decoder of Llama and its relatives: RMSNorm, grouped attention with rotary positions, and a gated MLP."""
 
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -37,6 +37,8 @@ class DecoderConfig:
     mlp_bias: bool = False
     qk_norm: bool = False
     fp8: bool = False
+    # Only the hidden states are wanted, so the checkpoint may be that of the bare stack.
+    headless: bool = False
 
     @property
     def layers(self) -> int:
@@ -74,6 +76,14 @@ class DecoderConfig:
     def tied_tensors(self) -> dict[str, str]:
         return {HEAD: EMBEDDING} if self.tied else {}
 
+    def without_head(self) -> "DecoderConfig":
+        return replace(self, tied=True, headless=True)
+
+    def tensor_name(self, stored: str) -> str | None:
+        if not self.headless:
+            return stored
+        return None if stored.startswith("lm_head.") else "model." + stored.removeprefix("model.")
+
     def activations_per_token(self) -> int:
         return 3 * self.intermediate_size + 4 * self.hidden_size + 2 * (self.heads + self.kv_heads) * self.head_dim
 
@@ -91,9 +101,11 @@ class Decoder:
         self.embedding = weights.load(EMBEDDING)
         self.blocks = [Block(config, weights, layer, rotations, exact) for layer in range(config.layers)]
         self.norm = weights.load("model.norm.weight")
-        self.head = dense_linear(weights.load(HEAD) if HEAD in weights else self.embedding, None, exact)
+        self.head = dense_linear(weights, weights.load(HEAD) if HEAD in weights else self.embedding, None, exact)
         # A step reads only its own tokens' rows of the embedding, unless that is the head too.
-        self.weight_bytes = weights.size_bytes - (self.embedding.nbytes if HEAD in weights else 0)
+        self.weight_bytes = (
+            weights.size_bytes - weights.spared_bytes - (self.embedding.nbytes if HEAD in weights else 0)
+        )
 
     def forward(
         self,

@@ -57,7 +57,9 @@ def load_projection(weights: Weights, prefix: str, names: tuple[str, ...], exact
     tensors, biases = ([f"{prefix}.{name}.{kind}" for name in names] for kind in ("weight", "bias"))
     if weights.fp8.isdisjoint(tensors):
         weight = weights.load(*tensors)
-        return DenseProjection(dense_linear(weight, weights.load(*biases) if biases[0] in weights else None, exact))
+        return DenseProjection(
+            dense_linear(weights, weight, weights.load(*biases) if biases[0] in weights else None, exact)
+        )
     quantised = weights.load_fp8(*tensors)
     bias = weights.load(*biases) if biases[0] in weights else None
     try:
@@ -66,8 +68,10 @@ def load_projection(weights: Weights, prefix: str, names: tuple[str, ...], exact
         raise ModelError(f"cannot serve {prefix} in FP8: {error}") from error
 
 
-def dense_linear(weight: Tensor, bias: Tensor | None, exact: bool) -> Linear:
+def dense_linear(weights: Weights, weight: Tensor, bias: Tensor | None, exact: bool) -> Linear:
     try:
-        return Linear(weight, bias, exact)
+        linear = Linear(weight, bias, exact)
     except ValueError as error:  # an exact layer tests itself on this device
         raise ModelError(f"cannot keep --deterministic: {error}") from error
+    weights.spared_bytes += weight.nbytes - linear.weight_bytes
+    return linear

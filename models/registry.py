@@ -6,7 +6,7 @@ from typing import Protocol
 import torch
 
 from baton.kernels.batch import Batch
-from baton.models import families
+from baton.models import bert, families
 from baton.models.config import Config, ModelError
 from baton.models.weights import Shapes, Weights
 
@@ -63,6 +63,12 @@ class Architecture(Protocol):
     def tied_tensors(self) -> dict[str, str]:
         """Tensors that a checkpoint may hold besides, each with the one that otherwise stands in for it."""
 
+    def tensor_name(self, stored: str) -> str | None:
+        """The name in `tensor_shapes` of a checkpoint's tensor, or None if it is of no use."""
+
+    def without_head(self) -> "Architecture":
+        """The same for embeddings alone. Its logits mean nothing."""
+
     def activations_per_token(self) -> int:
         """About the most numbers that a token keeps alive during a forward pass."""
 
@@ -76,20 +82,57 @@ ARCHITECTURES: dict[str, tuple[str, Callable[[Config], Architecture]]] = {
     "qwen2": ("Qwen2ForCausalLM", families.qwen2),
     "qwen3": ("Qwen3ForCausalLM", families.qwen3),
 }
+# The same for encoders, with what the names of their classes start with.
+ENCODERS: dict[str, tuple[str, Callable[[Config, bool], bert.BertConfig]]] = {
+    "bert": ("Bert", bert.bert),
+    "roberta": ("Roberta", bert.roberta),
+    "xlm-roberta": ("XLMRoberta", bert.roberta),
+}
+ENCODER_HEADS = ("Model", "ForMaskedLM", "ForPreTraining", "ForSequenceClassification")
 
 
-def read_architecture(config: Config) -> Architecture:
+def read_architecture(config: Config, is_embedding: bool = False) -> Architecture:
+    """Of a decoder."""
+    if is_encoder(config):
+        raise config.refusal("model_type", "an encoder generates nothing")
     model_types = {name: model_type for model_type, (name, _) in ARCHITECTURES.items()}
-    named = config.get("architectures") or []
-    known = [model_types[name] for name in model_types if isinstance(named, list) and name in named]
-    if named and not known:
-        raise config.refusal("architectures", f"Baton serves {', '.join(model_types)}")
+    headless = {name.replace("ForCausalLM", "Model"): model_type for name, model_type in model_types.items()}
+    if is_embedding:
+        model_types |= headless
+    elif _named(config, headless) and not _named(config, model_types):
+        raise config.refusal("architectures", "a model with no output layer needs --is-embedding")
+    known = [model_types[name] for name in _named(config, model_types)]
+    if config.get("architectures") and not known:
+        raise config.refusal("architectures", f"Baton serves {', '.join(model_types)} and the BERT family")
     model_type = config.get("model_type", known[0] if known else None)
     if not isinstance(model_type, str) or model_type not in ARCHITECTURES:
-        raise config.refusal("model_type", f"Baton serves {', '.join(ARCHITECTURES)}")
+        raise config.refusal("model_type", f"Baton serves {', '.join([*ARCHITECTURES, *ENCODERS])}")
     architecture = ARCHITECTURES[model_type][1](config)
-    if config.unread_overrides:
-        raise ModelError(
-            f"--json-model-override-args sets {min(config.unread_overrides)!r}, which would change nothing"
-        )
-    return architecture
+    _check_overrides(config, is_embedding)
+    return architecture.without_head() if is_embedding else architecture
+
+
+def is_encoder(config: Config) -> bool:
+    return config.get("model_type") in list(ENCODERS)
+
+
+def read_encoder(config: Config) -> bert.BertConfig:
+    family, read = ENCODERS[config.get("model_type")]
+    classes = [family + head for head in ENCODER_HEADS]
+    named = _named(config, classes)
+    if config.get("architectures") and not named:
+        raise config.refusal("architectures", f"of this model_type, Baton serves {', '.join(classes)}")
+    encoder = read(config, f"{family}ForSequenceClassification" in named)
+    _check_overrides(config, is_embedding=not encoder.labels)
+    return encoder
+
+
+def _named(config: Config, classes: Iterable[str]) -> list[str]:
+    named = config.get("architectures")
+    return [name for name in classes if isinstance(named, list) and name in named]
+
+
+def _check_overrides(config: Config, is_embedding: bool) -> None:
+    read_by_routers = {"is_matryoshka", "matryoshka_dimensions"} if is_embedding else set()
+    if unread := config.unread_overrides - read_by_routers:
+        raise ModelError(f"--json-model-override-args sets {min(unread)!r}, which would change nothing")

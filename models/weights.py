@@ -14,6 +14,8 @@ from baton.kernels.fp8 import FP8, Quantised, quantise
 from baton.models.config import ModelError, read_json_object
 
 Shapes = Mapping[str, tuple[int, ...]]
+# From a tensor's name in a file to the model's name for it, or to None if the model has no use for it.
+Rename = Callable[[str], str | None]
 
 _FILE, _INDEX = "model.safetensors", "model.safetensors.index.json"
 _FLOAT_TYPES = ("F64", "F32", "F16", "BF16")
@@ -30,9 +32,10 @@ class Source(Protocol):
 class Checkpoint:
     """The safetensors files of a model folder. Opening it reads their headers alone."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, rename: Rename = str) -> None:
         self.folder = folder
         self._files: dict[str, Any] = {}
+        self._stored_names: dict[str, str] = {}
         for path in _weight_files(folder):
             try:
                 file = safe_open(path, framework="pt")
@@ -41,9 +44,11 @@ class Checkpoint:
             except (OSError, SafetensorError) as error:
                 raise ModelError(f"{path} is truncated or is not a safetensors file: {error}") from error
             # Old checkpoints hold the rotary frequencies, which follow from the config.
-            names = {name for name in file.keys() if not name.endswith("rotary_emb.inv_freq")}  # noqa: SIM118
-            if repeated := names & self._files.keys():
+            stored = [name for name in file.keys() if not name.endswith("rotary_emb.inv_freq")]  # noqa: SIM118
+            names = {ours: name for name in stored if (ours := rename(name))}
+            if repeated := names.keys() & self._files.keys():
                 raise ModelError(f"{path} repeats {_listed(repeated)} of another file")
+            self._stored_names |= names
             self._files |= dict.fromkeys(names, file)
         self.fp8 = frozenset(name for name in filter(is_projection, self._files) if self._dtype(name) == "F8_E4M3")
 
@@ -84,13 +89,13 @@ class Checkpoint:
         return Quantised(self._read(name), self._read(f"{name}_scale").view(-1, 1))
 
     def _dtype(self, name: str) -> str:
-        return self._files[name].get_slice(name).get_dtype()
+        return self._files[name].get_slice(self._stored_names[name]).get_dtype()
 
     def _shape(self, name: str) -> list[int]:
-        return self._files[name].get_slice(name).get_shape()
+        return self._files[name].get_slice(self._stored_names[name]).get_shape()
 
     def _read(self, name: str) -> torch.Tensor:
-        return self._files[name].get_tensor(name)
+        return self._files[name].get_tensor(self._stored_names[name])
 
 
 class RandomWeights:
@@ -129,6 +134,8 @@ class Weights:
             name: math.prod(shape) * (fp8_itemsize if name in fp8 else dtype.itemsize) for name, shape in shapes.items()
         }
         self.size_bytes = sum(self._bytes.values())
+        # What products need not read, since their layers have packed the weights into fewer bytes.
+        self.spared_bytes = 0
         self._source = source
         self._shapes = shapes
         self._progress = progress
@@ -183,6 +190,7 @@ def open_weights(
     device: torch.device,
     progress: Callable[[str], None],
     fp8: bool = False,
+    rename: Rename = str,
 ) -> Weights:
     """The checked weights in `folder`, or random ones if there is none.
 
@@ -191,7 +199,7 @@ def open_weights(
     projections = frozenset(filter(is_projection, shapes) if fp8 else ())
     if folder is None:
         return Weights(RandomWeights(), shapes, dtype, device, progress, projections)
-    checkpoint = Checkpoint(folder)
+    checkpoint = Checkpoint(folder, rename)
     # Like Transformers, trust a tensor that was trained apart over a config that calls it tied.
     untied = {name: shapes[original] for name, original in tied.items() if checkpoint.differs(name, original)}
     shapes = {**shapes, **untied}

@@ -61,7 +61,7 @@ def test_a_broken_index_is_named(index, tmp_path):
         ({NORM: None, UP: None}, f"lack tensor '{UP}' and 1 more"),
         ({"score.weight": torch.zeros(2)}, "tensor 'score.weight', unexpected"),
         ({NORM: torch.zeros(1)}, rf"'{NORM}' has shape \[1\], but the config needs \[64\]"),
-        ({UP: torch.zeros(112, 64, dtype=torch.float8_e4m3fn)}, f"'{UP}' is F8_E4M3"),
+        ({UP: torch.zeros(112, 64, dtype=torch.float8_e5m2)}, f"'{UP}' is F8_E5M2"),
     ],
 )
 def test_a_wrong_tensor_is_named(changes, message, tmp_path):
