@@ -1,8 +1,8 @@
 """Long prompt chunks on cuDNN, whose attention beats ours on Hopper but knows no pages.
 
-cuDNN also stalls for 50 ms at each new shape, so it sees only a few, all built by the first call. A chunk is cut at
-multiples of BLOCK. Each piece attends to the whole blocks before it, one at a time, and to a causal square that starts
-with its own block. Queries and the square are padded to a multiple of GRAIN.
+cuDNN also stalls for 50 ms at each new shape, so it sees only a few, all built in the first step outside a graph. A
+chunk is cut at multiples of BLOCK. Each piece attends to the whole blocks before it, one at a time, and to a causal
+square that starts with its own block. Queries and the square are padded to a multiple of GRAIN.
 """
 
 from typing import NamedTuple
@@ -49,8 +49,9 @@ class CudnnChunks:
         self._built: set[tuple[int, float]] = set()
 
     def take(self, spans: Spans, pad_to: int) -> "tuple[_Pieces | None, Spans]":
+        """Until the shapes are built there is a share even with no piece, since a warm-up may hold none that pays."""
         long = spans.ends - spans.starts > GRAIN // 2
-        if pad_to or not long.any():
+        if pad_to or (self._built and not long.any()):
             return None, spans
         taken, left = [], list(zip(*(column[~long].tolist() for column in spans[:4]), strict=True))
         for start, end, first_row, table_start in zip(*(column[long].tolist() for column in spans[:4]), strict=True):
@@ -61,7 +62,7 @@ class CudnnChunks:
                     taken.append(piece)
                 else:
                     left.append(piece)
-        if not taken:
+        if self._built and not taken:
             return None, spans
         tables = torch.tensor(spans.tables).pin_memory().to(self._device, non_blocking=True)
         starts, ends, first_rows, table_starts = np.array(left, np.int32).reshape(-1, 4).T

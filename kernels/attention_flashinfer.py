@@ -44,7 +44,7 @@ class FlashInfer:
         self._plan(self._wrappers[pad_to], own, max(0, pad_to - len(own.ends)))
         self._plan_copied.record()
         owner, rank = ranks(own.ends - own.starts)
-        rows = None if chosen.all() else _pinned(own.first_rows[owner] + rank).to(self._device, non_blocking=True)
+        rows = None if pad_to else _pinned(own.first_rows[owner] + rank).to(self._device, non_blocking=True)
         return _Planned(self._wrappers[pad_to], rows), spans.select(~chosen)
 
     def _new_wrapper(self, graph_rows: int) -> Any:
@@ -79,12 +79,12 @@ class FlashInfer:
 
 class _Planned(NamedTuple):
     wrapper: Any
-    # None for all of them.
+    # In ascending order. None in a padded batch, where the share is every row.
     rows: Tensor | None
 
     def attend(self, q: Tensor, cache: Tensor, out: Tensor, scale: float) -> Tensor:
         factor = scale / q.shape[2] ** -0.5
-        if self.rows is None:
+        if self.rows is None or len(self.rows) == len(q):
             return self.wrapper.run(q if factor == 1 else q * factor, cache, out=out)
         own = q.index_select(0, self.rows)
         out[self.rows] = self.wrapper.run(own if factor == 1 else own * factor, cache)

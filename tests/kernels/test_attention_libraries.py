@@ -1,5 +1,9 @@
 """cuDNN and FlashInfer, beside the Triton kernels that take what they leave."""
 
+import importlib.util
+import sys
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import torch
@@ -33,11 +37,43 @@ def plain_attend(q, keys_values, scale, causal):
     return torch.einsum("hqk,khd->qhd", scores.softmax(-1), values).contiguous(), scores.logsumexp(-1)
 
 
-def test_pieces_squares_and_blocks_add_up_to_attention(monkeypatch):
-    """The cutting and folding, at a small scale and with torch in cuDNN's place."""
-    for name, value in {"BLOCK": 64, "GRAIN": 32, "PIECE_COST": 0, "_attend": plain_attend}.items():
+class PlainWrapper:
+    """FlashInfer's wrappers in torch. Like them, it takes the leading rows of `q` for those that were planned."""
+
+    def __init__(self, *arguments, **options):
+        pass
+
+    def plan(self, *arguments, causal=False, **dtypes):
+        *rows, offsets, pages, last_lengths = arguments[:-4]
+        self.rows = rows[0] if causal else torch.arange(len(offsets))
+        self.tables, self.last_lengths = pages.split(offsets.diff().tolist()), last_lengths
+
+    def run(self, q, cache, out=None):
+        out = torch.empty_like(q) if out is None else out
+        for index, table in enumerate(self.tables):
+            rows, length = slice(*self.rows[index : index + 2]), (len(table) - 1) * 16 + self.last_lengths[index]
+            keys_values = cache[table].permute(1, 0, 3, 2, 4).flatten(1, 2)[:, :length].float()
+            square = torch.cat([torch.zeros(length - len(q[rows]), *q.shape[1:]), q[rows]])
+            out[rows] = plain_attend(square, keys_values, q.shape[2] ** -0.5, True)[0][-len(q[rows]) :]
+        return out
+
+
+@pytest.fixture
+def cudnn_shapes(monkeypatch):
+    """Puts torch in cuDNN's place, at a small scale. Gives the shapes that it has seen."""
+    shapes = set()
+
+    def attend(q, keys_values, scale, causal):
+        shapes.add((q.shape, q.stride(), keys_values.shape, causal))
+        return plain_attend(q, keys_values, scale, causal)
+
+    for name, value in {"BLOCK": 64, "GRAIN": 32, "PIECE_COST": 0, "_attend": attend}.items():
         monkeypatch.setattr(attention_cudnn, name, value)
     monkeypatch.setattr(torch.Tensor, "pin_memory", lambda tensor: tensor)
+    return shapes
+
+
+def test_pieces_squares_and_blocks_add_up_to_attention(cudnn_shapes):
     sequences = Sequences("interpreter", [200, 40, 64], 2, 1, libraries=cudnn)
     step = [(1, 39, 40), (0, 70, 200), (2, 0, 64)]
     batch = sequences.builder.build(sequences.spans(step))
@@ -45,13 +81,44 @@ def test_pieces_squares_and_blocks_add_up_to_attention(monkeypatch):
     sequences.assert_right(attention(sequences.queries(step), sequences.cache, batch), step)
 
 
-def test_short_chunks_and_graphs_stay_with_triton():
+def test_the_first_step_builds_every_cudnn_shape_however_short_it_is(cudnn_shapes):
+    sequences = Sequences("interpreter", [200], 2, 1, libraries=cudnn)
+    sequences.assert_right(sequences.attend([(0, 0, 1)]), [(0, 0, 1)])
+    built = set(cudnn_shapes)
+    assert not sequences.builder.build(sequences.spans([(0, 0, 1)])).shares
+    sequences.attend([(0, 70, 192)])
+    assert built and cudnn_shapes == built
+
+
+def test_flashinfer_gets_the_right_rows_when_it_serves_both_phases(monkeypatch):
+    wrappers = dict.fromkeys(
+        ["BatchPrefillWithPagedKVCacheWrapper", "BatchDecodeWithPagedKVCacheWrapper"], PlainWrapper
+    )
+    monkeypatch.setitem(sys.modules, "flashinfer", SimpleNamespace(**wrappers))
+    monkeypatch.setattr(torch.Tensor, "pin_memory", lambda tensor: tensor)
+    monkeypatch.setattr(torch.cuda, "Event", lambda: SimpleNamespace(record=int, synchronize=int))
+    spec = importlib.util.find_spec("baton.kernels.attention_flashinfer")
+    spec.loader.exec_module(module := importlib.util.module_from_spec(spec))  # a copy that no other test imports
+    module.WORKSPACE_BYTES = 0
+
+    def libraries(geometry, device):
+        return [module.FlashInfer(geometry, device, chunks, 0) for chunks in (True, False)]
+
+    sequences = Sequences("interpreter", [50, 33, 7], 2, 1, 64, dtype=torch.bfloat16, libraries=libraries)
+    mixed = [(1, 32, 33), (0, 20, 50), (2, 6, 7)]
+    for step in (mixed, mixed[1:2], mixed[::2]):
+        sequences.assert_right(sequences.attend(step), step)
+
+
+def test_short_chunks_and_graphs_stay_with_triton(monkeypatch):
     def spans(start, end):
         return Spans(*np.array([[start], [end], [0], [0]]), np.zeros(4096, np.int32))
 
+    monkeypatch.setattr(torch.Tensor, "pin_memory", lambda tensor: tensor)
     library = attention_cudnn.CudnnChunks(torch.device("cpu"))
     for start, end, pad_to in [(0, 600, 0), (6000, 7000, 0), (9000, 9001, 0), (8192, 9216, 1024)]:
-        assert library.take(spans(start, end), pad_to)[0] is None
+        _, left = library.take(spans(start, end), pad_to)
+        assert (left.starts.tolist(), left.ends.tolist()) == ([start], [end])
 
 
 @pytest.mark.gpu
