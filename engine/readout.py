@@ -1,6 +1,6 @@
 """What requests ask of a step's hidden states besides a token: prompt logprobs, the states themselves, or a pooling."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from weakref import WeakKeyDictionary
 
@@ -47,7 +47,9 @@ class Readouts:
 
     def send(self, plan: Plan, hidden: Tensor) -> Finish:
         """Starts the copies to the host. `hidden` has the rows that sample. Call the result once the step has run."""
-        states = _to_host(hidden[plan.hidden_rows].float()) if plan.hidden_rows else torch.empty(0)
+        states = torch.empty(0)
+        if plan.hidden_rows:
+            states = _to_host(hidden.index_select(0, _indices(plan.hidden_rows, hidden)).float())
         prompts = {span.sequence: self._send_prompt(span) for _, span in plan.readings if span.samples}
 
         def finish(samples: list[Sampled]) -> list[Sampled]:
@@ -65,11 +67,9 @@ class Readouts:
         # A row predicts the token after its own.
         first, end = max(start + 1, asked.logprobs_from), min(start + 1 + len(rows), sequence.prompt_length)
         if asked.logprobs_from and first < end:
-            targets = torch.tensor(sequence.tokens[first:end], dtype=torch.int32, pin_memory=rows.is_cuda)
+            targets = _indices(sequence.tokens[first:end], rows)
             logits = self._head(rows[first - 1 - start : end - 1 - start])
-            gathered.scores.append(
-                self._sampler.score(logits, targets.to(rows.device, non_blocking=True), sequence.sampling)
-            )
+            gathered.scores.append(self._sampler.score(logits, targets, sequence.sampling))
         if asked.hidden_states:
             gathered.hidden.append(rows.to(torch.float32, copy=True))
         if asked.pooling == POOLING_MEAN:
@@ -90,6 +90,11 @@ class Readouts:
         if (pooled := gathered.pooled) is not None:
             parts["pooled"] = pooled if pooled.is_floating_point() else pooled.double() * (MEAN_UNIT / span.end)
         return {name: _to_host(part) for name, part in parts.items()}
+
+
+def _indices(values: Collection[int], beside: Tensor) -> Tensor:
+    """Through pinned memory, or the host would wait for the step."""
+    return torch.tensor(values, dtype=torch.int32, pin_memory=beside.is_cuda).to(beside.device, non_blocking=True)
 
 
 def _to_host(tensor: Tensor) -> Tensor:

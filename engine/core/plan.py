@@ -82,5 +82,6 @@ class Runner(Protocol):
         """Starts sampling, now that each sequence's `tokens` reach its span's end, and returns at once.
 
         A row's result is dropped if its sequence has ended, or if forced tokens have taken it past the span's end.
+        One that ended with an `error` in the step before is a token short of its span's end.
         The result waits until the whole step has run, and gives one entry for each of `plan.sampling`.
         """
