@@ -10,6 +10,9 @@ from baton.cluster.model_files import VOCABULARY_FILES, has_tokenizer, read_json
 
 WEIGHTS_FILE = "model.safetensors"
 WEIGHTS_INDEX = "model.safetensors.index.json"
+# It lists an embedding model's steps, each of which has a config.json in a folder such as 1_Pooling.
+MODULES_FILE = "modules.json"
+MODULE_CONFIG = re.compile(r"\d+_\w+/config\.json", re.ASCII)
 # In the order of download. The vocabulary comes last, so a cached folder that has one has the rest too.
 SMALL_FILES = (
     "config.json",
@@ -19,7 +22,10 @@ SMALL_FILES = (
     "added_tokens.json",
     "chat_template.jinja",
     "chat_template.json",
+    "sentence_bert_config.json",
+    "config_sentence_transformers.json",
     "merges.txt",
+    "vocab.txt",
     *VOCABULARY_FILES,
 )
 HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
@@ -27,13 +33,15 @@ HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 Vet = Callable[[Path], None]
 
 
-def resolve_model(model: str, revision: str | None, with_weights: bool, vet: Vet = lambda folder: None) -> Path:
+def resolve_model(
+    model: str, revision: str | None, with_weights: bool, vet: Vet = lambda folder: None, is_embedding: bool = False
+) -> Path:
     """`vet` sees the small files before any weights are downloaded, and may refuse them."""
     folder = Path(model).expanduser()
     if not folder.is_dir():
         if not HUB_NAME.fullmatch(model):
             raise StartError(f"model {model!r} is neither a folder nor a Hugging Face name")
-        return _from_hub(model, revision, with_weights, vet)
+        return _from_hub(model, revision, with_weights, vet, is_embedding)
     if revision is not None:
         raise StartError(f"--revision is for Hugging Face names, but {model!r} is a folder")
     if not (folder / "config.json").is_file():
@@ -41,14 +49,13 @@ def resolve_model(model: str, revision: str | None, with_weights: bool, vet: Vet
     return folder.absolute()
 
 
-def _from_hub(name: str, revision: str | None, with_weights: bool, vet: Vet) -> Path:
+def _from_hub(name: str, revision: str | None, with_weights: bool, vet: Vet, is_embedding: bool) -> Path:
     from huggingface_hub import errors
     from huggingface_hub.utils import httpx  # the HTTP library that this version of it raises errors of
 
     try:
         cached = _cached_folder(name, revision, with_weights)
-        # Another program may have cached the tokenizer alone.
-        if cached is not None and has_tokenizer(cached) and (cached / "generation_config.json").is_file():
+        if cached is not None and _looks_whole(cached, is_embedding):
             return cached
         try:
             return _download(name, revision, with_weights, vet)
@@ -70,6 +77,12 @@ def _from_hub(name: str, revision: str | None, with_weights: bool, vet: Vet) -> 
         cause = f"Hugging Face answered {response.status_code}" if response is not None else error
         wanted = f"model {name!r}" + (f" at revision {revision!r}" if revision else "")
         raise StartError(f"{wanted} is not a folder or in the cache, and cannot be downloaded: {cause}") from error
+
+
+def _looks_whole(folder: Path, is_embedding: bool) -> bool:
+    """Another program may have cached the tokenizer alone, or the model without the files that say how it pools."""
+    pools = (folder / MODULES_FILE).is_file() and any(folder.glob("*_Pooling/config.json"))
+    return has_tokenizer(folder) and (pools or (not is_embedding and (folder / "generation_config.json").is_file()))
 
 
 def _cached_folder(name: str, revision: str | None, with_weights: bool) -> Path | None:
@@ -96,6 +109,8 @@ def _download(name: str, revision: str | None, with_weights: bool, vet: Vet) -> 
         raise StartError(f"model {name!r} has no {WEIGHTS_FILE} or {WEIGHTS_INDEX}; only safetensors are supported")
     print(f"Downloading {name}", flush=True)
     folder = [fetch(file) for file in SMALL_FILES if file in files][0].parent  # noqa: RUF015
+    for file in sorted(file for file in files if file == MODULES_FILE or MODULE_CONFIG.fullmatch(file)):
+        fetch(file)
     if with_weights:
         vet(folder)
         for file in _shards(fetch(WEIGHTS_INDEX)) if WEIGHTS_INDEX in files else [WEIGHTS_FILE]:

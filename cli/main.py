@@ -73,7 +73,8 @@ def _serve(command: str, model: str | None = None, default_model: str | None = N
         from baton.cli.hub import resolve_model
 
         with_weights = command != "router" and settings.load_format != "dummy"
-        folder = resolve_model(settings.model, settings.revision, with_weights, partial(_check_architecture, settings))
+        vet = partial(_check_architecture, settings)
+        folder = resolve_model(settings.model, settings.revision, with_weights, vet, settings.is_embedding)
         name = settings.served_model_name or settings.model
         settings = replace(settings, model=str(folder), revision=None, served_model_name=name)
     if command == "up":
@@ -116,6 +117,8 @@ def _check(command: str, settings: Settings) -> None:
         raise StartError(f"baton {command} needs a MODEL: a folder or a Hugging Face name")
     if command == "up" and settings.prefill == 0 and settings.local_prefill == "never":
         raise StartError("with --prefill 0 and --local-prefill never, no node would compute a prompt")
+    if command == "up" and settings.prefill == settings.decode == 0:
+        raise StartError("with --prefill 0 and --decode 0 there would be no node")
     if command not in ("up", "gateway"):
         cluster_secret(settings)
     # click reads an empty variable as an unset one, which here would leave the door open.

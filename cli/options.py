@@ -15,7 +15,7 @@ from baton.cluster.settings import Settings
 CONFIG_VERSION = "1"
 MAX_CONFIG_BYTES = 1 << 20
 # The settings whose value is JSON, which a file may give as a mapping.
-JSON_SETTINGS = ("json_model_override_args",)
+JSON_SETTINGS = ("json_model_override_args", "preferred_sampling_params")
 
 
 class _Number(click.FloatRange):

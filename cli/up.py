@@ -9,7 +9,7 @@ import secrets
 import shlex
 import ssl
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import fields, replace
 from functools import partial
 from pathlib import Path
@@ -17,6 +17,7 @@ from pathlib import Path
 from baton.cli.affinity import Cpus, Layout, own_cores
 from baton.cli.options import flag_name, flags_of, variable_name
 from baton.cli.part import Part
+from baton.cli.ready import Ready, take_announcer
 from baton.cli.sizing import describe_sizing, size_nodes, this_machine
 from baton.cli.supervisor import GRACE_S, Supervisor
 from baton.cluster.addresses import WILDCARD_HOSTS, advertised_host, join_address, split_address
@@ -31,9 +32,11 @@ STARTING_POLL_S = 0.1
 RUNNING_POLL_S = 0.25
 # Parts that never served have nothing to finish.
 STARTING_GRACE_S = 0.5
+CLIENT_FLAGS = ("api_key", "tls_ca", "tls_cert", "tls_key", "tls_server_name")
 
 
 def up(settings: Settings) -> None:
+    announce = take_announcer()
     with _own_cluster(settings) as name:
         settings = replace(settings, cluster=name, cluster_secret=settings.cluster_secret or own_secret())
         machine = this_machine(settings.device)
@@ -44,7 +47,8 @@ def up(settings: Settings) -> None:
             if layout.summary:
                 print(layout.summary, flush=True)
             # The cores stay claimed here, so that a node which is restarted gets the same ones.
-            run_service(partial(_run, settings, [replace(node, no_cpu_affinity=True) for node in nodes], layout))
+            nodes = [replace(node, no_cpu_affinity=True) for node in nodes]
+            run_service(partial(_run, settings, nodes, layout, announce))
 
 
 @contextlib.contextmanager
@@ -63,7 +67,9 @@ def _own_cluster(settings: Settings) -> Iterator[str]:
     yield name
 
 
-async def _run(settings: Settings, nodes: list[Settings], layout: Layout, stop: asyncio.Event) -> None:
+async def _run(
+    settings: Settings, nodes: list[Settings], layout: Layout, announce: Callable[[Ready], None], stop: asyncio.Event
+) -> None:
     routers = [settings] + [replace(settings, grpc_port=0)] * (settings.routers - 1)
     node_cpus = layout.nodes or [layout.rest] * len(nodes)
     gateway, *others = (
@@ -74,15 +80,16 @@ async def _run(settings: Settings, nodes: list[Settings], layout: Layout, stop: 
     )
     grace_s = STARTING_GRACE_S
     async with open_membership(settings) as membership:
-        supervisor = Supervisor(
-            gateway, others, membership, advertised_host(settings), settings.local_prefill == "never"
-        )
+        needs_prefill = settings.local_prefill == "never" or settings.decode == 0
+        supervisor = Supervisor(gateway, others, membership, advertised_host(settings), needs_prefill)
         try:
             supervisor.start()
-            while not await _announce_if_ready(settings, supervisor, others[0]):
+            while not (ready := await _if_ready(settings, supervisor, others[: settings.routers])):
                 if await _is_set_within(stop, STARTING_POLL_S):
                     return
             grace_s = GRACE_S
+            _print_ready(settings, ready)
+            announce(ready)
             while not await _is_set_within(stop, RUNNING_POLL_S):
                 supervisor.tend(restart=not settings.no_restart)
         finally:
@@ -114,22 +121,36 @@ def command_line(command: str, settings: Settings) -> tuple[list[str], dict[str,
     return argv, env
 
 
-async def _announce_if_ready(settings: Settings, supervisor: Supervisor, first_router: Part) -> bool:
+async def _if_ready(settings: Settings, supervisor: Supervisor, routers: list[Part]) -> Ready | None:
     if not supervisor.check_start():
-        return False
-    gateway, router = supervisor.member(supervisor.gateway), supervisor.member(first_router)
-    assert gateway is not None and router is not None
-    port, grpc_port = split_address(gateway.address)[1], split_address(router.address)[1]
+        return None
+    port, *grpc_ports = (_port_of(part, supervisor) for part in (supervisor.gateway, *routers))
     host = "127.0.0.1" if settings.host in WILDCARD_HOSTS else settings.host
     if not await asyncio.to_thread(_answers_ready, host, port, bool(settings.ssl_certfile)):
-        return False
+        return None
     # A port that was picked freely is public now, and a restart must keep it. The last flag wins.
     supervisor.gateway.argv.append(f"--port={port}")
-    first_router.argv.append(f"--grpc-port={grpc_port}")
-    url = f"{'https' if settings.ssl_certfile else 'http'}://{join_address(host, port)}"
-    print(f"\nBaton is ready at {url} (gRPC at {join_address(host, grpc_port)}). Try:\n")
-    print(f"  {example_request(url, settings)}\n", flush=True)
-    return True
+    for router, grpc_port in zip(routers, grpc_ports, strict=True):
+        router.argv.append(f"--grpc-port={grpc_port}")
+    return Ready(
+        url=f"{'https' if settings.ssl_certfile else 'http'}://{join_address(host, port)}",
+        grpc_addresses=[join_address(host, grpc_port) for grpc_port in grpc_ports],
+        client_flags={name: getattr(settings, name) for name in CLIENT_FLAGS},
+    )
+
+
+def _port_of(part: Part, supervisor: Supervisor) -> int:
+    member = supervisor.member(part)
+    assert member is not None
+    return split_address(member.address)[1]
+
+
+def _print_ready(settings: Settings, ready: Ready) -> None:
+    first, *others = ready["grpc_addresses"]
+    if others:
+        print(f"The other routers serve gRPC at {','.join(others)}")
+    print(f"\nBaton is ready at {ready['url']} (gRPC at {first}). Try:\n")
+    print(f"  {example_request(ready['url'], settings)}\n", flush=True)
 
 
 def _answers_ready(host: str, port: int, https: bool) -> bool:
@@ -149,9 +170,17 @@ def _answers_ready(host: str, port: int, https: bool) -> bool:
 
 def example_request(url: str, settings: Settings) -> str:
     body: dict[str, object]
-    if not has_tokenizer(settings.model):
+    prompt = "Hello!" if has_tokenizer(settings.model) else [1, 2, 3]
+    architecture = str(read_json_object(Path(settings.model, "config.json")).get("architectures") or "ForCausalLM")
+    if "ForSequenceClassification" in architecture:
+        path, body = "/v1/rerank", {"query": "What is a baton?", "documents": ["A stick.", "A river."]}
+    elif settings.is_embedding or "ForCausalLM" not in architecture:
+        path, body = "/v1/embeddings", {"model": settings.served_model_name, "input": prompt}
+    elif settings.decode == 0:
+        path, body = "/v1/score", {"query": prompt, "items": [prompt], "label_token_ids": [1, 2]}
+    elif not has_tokenizer(settings.model):
         path, body = "/generate", {"input_ids": [1, 2, 3], "sampling_params": {"max_new_tokens": 8}}
-    elif _has_chat_template(Path(settings.model)):
+    elif settings.chat_template or _has_chat_template(Path(settings.model)):
         messages = [{"role": "user", "content": "Hello!"}]
         path, body = "/v1/chat/completions", {"model": settings.served_model_name, "messages": messages}
     else:

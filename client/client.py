@@ -23,9 +23,11 @@ CALL_TIMEOUT_S = 5.0
 # For calls whose work grows with their input, or that wait for nodes.
 LONG_CALL_TIMEOUT_S = 60.0
 TWIN_WAIT_S = 4.0
+# A router's own account of a refusal, which is finer than its status.
+ERROR_KEY = "baton-error-bin"
 REFUSALS = {
     grpc.StatusCode.INVALID_ARGUMENT: pb.ERROR_CODE_INVALID_REQUEST,
-    grpc.StatusCode.NOT_FOUND: pb.ERROR_CODE_MODEL_NOT_FOUND,
+    grpc.StatusCode.NOT_FOUND: pb.ERROR_CODE_SESSION_NOT_FOUND,
     grpc.StatusCode.ALREADY_EXISTS: pb.ERROR_CODE_DUPLICATE_REQUEST,
     grpc.StatusCode.RESOURCE_EXHAUSTED: pb.ERROR_CODE_OVERLOADED,
     grpc.StatusCode.UNAUTHENTICATED: pb.ERROR_CODE_UNAUTHENTICATED,
@@ -59,6 +61,10 @@ class Client:
         return self
 
     async def __aexit__(self, *exception: object) -> None:
+        await self.close()
+
+    async def close(self) -> None:
+        """Requests that are still open fail."""
         await self._routers.close()
 
     def set_routers(self, addresses: Iterable[str]) -> None:
@@ -163,7 +169,7 @@ class Client:
             except RouterLost:
                 continue
             except RequestError as error:
-                if error.code != REFUSALS[grpc.StatusCode.NOT_FOUND]:
+                if error.code != pb.ERROR_CODE_SESSION_NOT_FOUND:
                     raise
 
     async def _wait_for_router(self, rid: str, deadline: float | None) -> RouterLink:
@@ -201,6 +207,8 @@ class Client:
             return await getattr(link.stub, method)(request, timeout=timeout_s, metadata=metadata)
         except grpc.aio.AioRpcError as error:
             if error.code() in REFUSALS:
+                if detail := dict(tuple(error.trailing_metadata() or ())).get(ERROR_KEY):
+                    raise RequestError.from_proto(pb.Error.FromString(detail)) from None
                 raise RequestError(error.details(), code=REFUSALS[error.code()]) from None
             raise RouterLost(
                 f"Router {link.address} did not answer ({error.code().name}: {error.details()})."

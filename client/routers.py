@@ -8,6 +8,7 @@ import xxhash
 from baton.client.link import RouterLink
 from baton.cluster.errors import RequestError
 from baton.cluster.tls import MutualTls
+from baton.proto import inference_pb2 as pb
 
 
 class Routers:
@@ -18,6 +19,7 @@ class Routers:
         self._links: dict[RouterLink, asyncio.Task[None]] = {}
         self._closing: set[asyncio.Task[None]] = set()
         self._changed = asyncio.Event()
+        self._closed = False
 
     def update(self, addresses: Iterable[str]) -> None:
         self._listed = set(addresses)
@@ -57,10 +59,13 @@ class Routers:
 
     async def wait_for(self, rid: str) -> RouterLink:
         while (link := self.choose(rid)) is None:
+            if self._closed:
+                raise closed_error()
             await self._change()
         return link
 
     async def close(self) -> None:
+        self._closed = True
         for link in list(self._links):
             self._drop(link)
         self._changed.set()
@@ -81,6 +86,10 @@ class Routers:
         task.cancel()
         self._closing.add(task)
         task.add_done_callback(self._closing.discard)
+
+
+def closed_error() -> RequestError:
+    return RequestError("The client is closed.", code=pb.ERROR_CODE_UNAVAILABLE)
 
 
 def _weight(link: RouterLink, key: str) -> int:

@@ -89,7 +89,7 @@ def test_a_bad_file_is_refused_by_key(tmp_path, text, message):
     [
         (["up"], "needs a MODEL"),
         (["up", "m", "--prefill=0", "--local-prefill=never"], "no node would compute a prompt"),
-        (["up", "m", "--decode=0"], "--decode"),
+        (["up", "m", "--decode=0", "--prefill=0"], "there would be no node"),
         (["decode", "./missing"], "neither a folder nor a Hugging Face name"),
         (["decode", "nobody/nothing"], "'nobody/nothing' is not a folder or in the cache"),
         (["decode", ".", "--revision=v1"], "--revision is for Hugging Face names"),
