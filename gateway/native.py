@@ -1,51 +1,108 @@
-"""POST /generate and POST /abort_request, with SGLang's fields."""
+"""The bodies of POST /generate and POST /abort_request, with SGLang's fields."""
 
-from typing import Any, ClassVar
+from array import array
+from itertools import chain
+from typing import Annotated, Any, ClassVar
 
-import msgspec
+from msgspec import Meta
+from msgspec.structs import asdict
 
 from baton.cluster.errors import RequestError
-from baton.gateway.fields import Count, Fields, Int32, Int64, Name, Neutral, Sampling, either, set_prompt
-from baton.gateway.reply import FINISH_REASONS, Call, Json, Reply
+from baton.gateway.batch import MAX_BATCH_CHOICES, copies
+from baton.gateway.fields import MAX_NAME_CHARS, Count, Fields, Int32, Int64, Name, Neutral, Sampling, either
+from baton.gateway.native_reply import GenerateReply
+from baton.gateway.reply import Call, Json
 from baton.proto import inference_pb2 as pb
 
 DEFAULT_MAX_NEW_TOKENS = 128
+# Each kind of prompt, and how many lists deep one prompt is.
+PROMPTS = {"text": 0, "input_ids": 1, "input_embeds": 2}
+# The same for every field of which a batch may give a list, with one value for each prompt.
+PER_ITEM = {
+    **dict.fromkeys(("sampling_params", "rid", "cache_salt", "extra_key", "priority", "session_params"), 0),
+    **dict.fromkeys(("return_logprob", "logprob_start_len", "top_logprobs_num", "return_entropy"), 0),
+    **dict.fromkeys(("return_hidden_states", "custom_logit_processor", "lora_path"), 0),
+    "token_ids_logprob": 1,
+    **PROMPTS,
+}
 
 
 class NativeSampling(Sampling, kw_only=True):
     max_new_tokens: Int64 | None = None
     sampling_seed: int | None = None
 
-    unsupported: ClassVar[Neutral] = {**Sampling.unsupported, "min_new_tokens": (0,), "structural_tag": ()}
+    ignored: ClassVar[frozenset[str]] = frozenset({"stream_interval"})
+
+
+SAMPLING_NAMES = {name: f"sampling_params.{name}" for name in NativeSampling.__struct_fields__}
+
+
+class SessionParams(Fields):
+    id: Annotated[str, Meta(min_length=1, max_length=MAX_NAME_CHARS)]
+    rid: Name = ""
+    offset: Int32 = 0
+    replace: bool = False
+    drop_previous_output: bool = False
 
 
 class GenerateRequest(Fields, kw_only=True):
-    text: str | list[str] | None = None
-    input_ids: list[Any] | None = None
-    sampling_params: dict[str, Any] = msgspec.field(default_factory=dict)
+    """One prompt's fields, or those that a batch's prompts share."""
+
+    text: str | None = None
+    input_ids: list[Int64] | None = None
+    input_embeds: list[list[float]] | None = None
+    sampling_params: dict[str, Any] | None = None
     stream: bool = False
     rid: Name = ""
-    cache_salt: Name = ""
+    cache_salt: Name | None = None
+    extra_key: Name | None = None
     priority: Int32 = 0
     return_logprob: bool = False
+    logprob_start_len: Annotated[int, Meta(ge=-1, le=2**32 - 1)] = -1
     top_logprobs_num: Count = 0
+    token_ids_logprob: list[Int64] | None = None
     return_text_in_logprobs: bool = True
+    return_hidden_states: bool = False
+    return_entropy: bool = False
+    session_params: dict[str, Any] | None = None
+    custom_logit_processor: str = ""
 
-    ignored: ClassVar[frozenset[str]] = frozenset({"log_metrics"})
+    ignored: ClassVar[frozenset[str]] = frozenset({"log_metrics", "no_logs", "conversation_id", "routing_key"})
     unsupported: ClassVar[Neutral] = {
         "lora_path": (),
-        "input_embeds": (),
         "image_data": ([],),
         "video_data": ([],),
         "audio_data": ([],),
-        "logprob_start_len": (-1,),
-        "token_ids_logprob": ([],),
-        "return_hidden_states": (False,),
-        "return_entropy": (False,),
+        "modalities": ([],),
         "return_routed_experts": (False,),
-        "session_params": (),
-        "custom_logit_processor": (),
     }
+
+    def to_proto(self, names: dict[str, str], with_sampling: bool) -> pb.GenerateRequest:
+        """Adds to `names` the caller's names for the sampling fields."""
+        request = pb.GenerateRequest(
+            rid=self.rid,
+            text=self.text,
+            sampling_params=_sampling_params(self.sampling_params or {}, names) if with_sampling else None,
+            cache_salt=either(self, "cache_salt", "extra_key"),
+            priority=self.priority,
+            return_logprob=self.return_logprob,
+            logprob_start_len=None if self.logprob_start_len < 0 else self.logprob_start_len,
+            top_logprobs_num=self.top_logprobs_num,
+            token_ids_logprob=self.token_ids_logprob,
+            return_hidden_states=self.return_hidden_states,
+            return_entropy=self.return_entropy,
+        )
+        if self.input_ids is not None:
+            request.input_ids.SetInParent()
+            request.input_ids.ids.extend(self.input_ids)
+        if self.input_embeds is not None:
+            request.input_embeds.CopyFrom(_matrix(self.input_embeds))
+        if self.session_params:
+            session = SessionParams.parse(self.session_params, "session_params")
+            request.session_params.CopyFrom(pb.SessionParams(**asdict(session)))
+        if self.custom_logit_processor:
+            request.sampling_params.custom_logit_processor = _processor_name(self.custom_logit_processor)
+        return request
 
 
 class AbortRequest(Fields):
@@ -54,29 +111,23 @@ class AbortRequest(Fields):
 
 
 def translate(body: Any) -> Call:
-    fields = GenerateRequest.parse(body)
-    sampling = NativeSampling.parse(fields.sampling_params, "sampling_params")
-    sampling.seed = either(sampling, "seed", "sampling_seed")
-    if "max_new_tokens" not in fields.sampling_params:  # whereas a null lifts the limit
-        sampling.max_new_tokens = DEFAULT_MAX_NEW_TOKENS
-    if fields.top_logprobs_num and not fields.return_logprob:
-        raise RequestError("top_logprobs_num needs return_logprob to be true.", "top_logprobs_num")
-    request = pb.GenerateRequest(
-        rid=fields.rid,
-        sampling_params=sampling.sampling_params(sampling.max_new_tokens),
-        return_logprob=fields.return_logprob,
-        top_logprobs_num=fields.top_logprobs_num,
-        cache_salt=fields.cache_salt,
-        priority=fields.priority,
-    )
-    param, prompt = ("text", fields.text) if fields.input_ids is None else ("input_ids", fields.input_ids)
-    if prompt is None or (fields.text is not None and fields.input_ids is not None):
-        raise RequestError("Give exactly one of text and input_ids.", "text")
-    if param == "input_ids" and any(isinstance(item, str) for item in prompt[:1]):
-        raise RequestError("input_ids must hold integers.", param)
-    set_prompt(request, prompt, param)
-    names = {name: f"sampling_params.{name}" for name in NativeSampling.__struct_fields__} | {"prompt": param}
-    return Call(request, GenerateReply(fields), fields.stream, names)
+    shared, items = _split(body)
+    fields = GenerateRequest.parse(shared)
+    prompt = _prompt_name(body)
+    names = {"prompt": prompt, "input_ids": prompt}
+    own_sampling = bool(items) and "sampling_params" in items[0]
+    requests = copies(fields.to_proto(names, not own_sampling), len(items) or 1, prompt)
+    for index, item in enumerate(items):
+        if fields.rid and prompt in item:
+            requests[index].rid = f"{fields.rid}_{index}"
+        try:
+            requests[index].MergeFrom(GenerateRequest.parse(item).to_proto(names, own_sampling))
+        except RequestError as error:
+            raise RequestError(f"Item {index} of the batch: {error.message}", error.param) from None
+    _check_batch(requests)
+    is_batch = prompt not in shared or requests[0].sampling_params.n > 1
+    reply = GenerateReply(requests, is_batch, fields.return_text_in_logprobs)
+    return Call.batch(requests, reply, fields.stream, SAMPLING_NAMES | names)
 
 
 def rid_to_abort(body: Any) -> str | None:
@@ -87,47 +138,81 @@ def rid_to_abort(body: Any) -> str | None:
     return None if fields.abort_all else fields.rid
 
 
-class GenerateReply(Reply):
-    """Each chunk is the whole reply so far."""
-
-    def __init__(self, fields: GenerateRequest) -> None:
-        self._text_in_logprobs = fields.return_text_in_logprobs
-        self._text = ""
-        self._output_ids: list[int] = []
-        self._meta: Json = {"id": "", "finish_reason": None}
-        if fields.return_logprob:
-            self._meta["output_token_logprobs"] = []
-        if fields.top_logprobs_num:
-            self._meta["output_top_logprobs"] = []
-
-    def chunks(self, event: pb.GenerateEvent) -> list[Json]:
-        reply = self.whole(event)
-        return [reply] if event.token_ids or event.text or event.HasField("finish") else []
-
-    def whole(self, event: pb.GenerateEvent) -> Json:
-        meta = self._meta
-        if event.HasField("accepted"):
-            meta.update(id=event.accepted.rid, prompt_tokens=event.accepted.prompt_tokens)
-        self._text += event.text
-        self._output_ids += event.token_ids
-        meta["completion_tokens"] = len(self._output_ids)
-        meta["cached_tokens"] = event.cached_tokens or meta.get("cached_tokens", 0)
-        for row in event.logprobs:
-            meta["output_token_logprobs"].append(self._row(row))
-            if "output_top_logprobs" in meta:
-                meta["output_top_logprobs"].append([self._row(top) for top in row.top])
-        if event.HasField("finish"):
-            meta["finish_reason"] = _finish_reason(event.finish)
-        return {"text": self._text, "output_ids": self._output_ids, "meta_info": meta}
-
-    def _row(self, row: pb.TokenLogprob) -> tuple[float, int, str | None]:
-        return row.logprob, row.token_id, row.text if self._text_in_logprobs else None
+def _prompt_name(body: Json) -> str:
+    given = [name for name in PROMPTS if body.get(name) is not None]
+    if len(given) != 1:
+        raise RequestError("Give exactly one of text, input_ids and input_embeds.", "text")
+    return given[0]
 
 
-def _finish_reason(finish: pb.Finish) -> Json:
-    reason: Json = {"type": FINISH_REASONS[finish.reason]}
-    if matched := finish.WhichOneof("matched"):
-        reason["matched"] = getattr(finish, matched)
-    if finish.reason == pb.FINISH_REASON_LENGTH:
-        reason["length"] = finish.completion_tokens
-    return reason
+def _split(body: Any) -> tuple[Any, list[Json]]:
+    """The fields that the prompts share, and each prompt's own. There are none of those if no field is a list."""
+    if not isinstance(body, dict):
+        return body, []
+    lists = {name: value for name, value in body.items() if _is_list_of(value, PER_ITEM.get(name))}
+    if not lists:
+        return body, []
+    prompt = _prompt_name(body)
+    count = len(lists[prompt]) if prompt in lists else 1
+    if not 0 < count <= MAX_BATCH_CHOICES:
+        raise RequestError(f"{prompt} must hold 1 to {MAX_BATCH_CHOICES} prompts.", prompt)
+    for name, values in lists.items():
+        if len(values) != count:
+            raise RequestError(f"{name} has {len(values)} items, but there are {count} prompts.", name)
+    if None in lists.get(prompt, ()):
+        raise RequestError(f"{prompt} holds a null.", prompt)
+    shared = {name: value for name, value in body.items() if name not in lists}
+    return shared, [dict(zip(lists, values, strict=True)) for values in zip(*lists.values(), strict=True)]
+
+
+def _is_list_of(value: Any, depth: int | None) -> bool:
+    """Whether `value` is a list of values that are `depth` lists deep. Its first item decides."""
+    if depth is None or not isinstance(value, list):
+        return False
+    return depth == 0 or (bool(value) and (value[0] is None or _is_list_of(value[0], depth - 1)))
+
+
+def _check_batch(requests: list[pb.GenerateRequest]) -> None:
+    rids = [request.rid for request in requests if request.rid]
+    if len(set(rids)) < len(rids):
+        raise RequestError("rid holds the same id twice.", "rid")
+    any_logprobs = any(request.return_logprob for request in requests)
+    for request in requests:
+        if request.return_logprob:
+            continue
+        for name in ("top_logprobs_num", "token_ids_logprob"):
+            if getattr(request, name) and not any_logprobs:
+                raise RequestError(f"{name} needs return_logprob to be true.", name)
+        # These only shape logprobs, and scripts send them to every item of a batch alike.
+        for name in ("top_logprobs_num", "token_ids_logprob", "logprob_start_len"):
+            request.ClearField(name)
+
+
+def _sampling_params(values: Json, names: dict[str, str]) -> pb.SamplingParams:
+    sampling = NativeSampling.parse(values, "sampling_params")
+    # A null lifts the limit.
+    max_new_tokens = sampling.max_new_tokens if "max_new_tokens" in values else DEFAULT_MAX_NEW_TOKENS
+    try:
+        sampling.seed = either(sampling, "seed", "sampling_seed")
+        params = sampling.sampling_params(max_new_tokens)
+    except RequestError as error:
+        raise RequestError(error.message, f"sampling_params.{error.param}") from None
+    names.update({ours: f"sampling_params.{theirs}" for ours, theirs in sampling.names().items()})
+    return params
+
+
+def _matrix(rows: list[list[float]]) -> pb.Matrix:
+    if not rows or not rows[0] or any(len(row) != len(rows[0]) for row in rows):
+        raise RequestError("input_embeds must hold rows of equal length, one for each position.", "input_embeds")
+    return pb.Matrix(columns=len(rows[0]), data=array("f", chain.from_iterable(rows)).tobytes())
+
+
+def _processor_name(value: str) -> str:
+    param = "custom_logit_processor"
+    if value.lstrip().startswith("{"):
+        raise RequestError(
+            f"{param} holds a pickled class, which would run a caller's code on the server. "
+            "Give the name of a processor that the operator has installed with --logit-processors.",
+            param,
+        )
+    return value

@@ -1,5 +1,6 @@
 """The JSON of the routes that describe the cluster."""
 
+import json
 from collections.abc import Iterable
 
 from baton import __version__
@@ -28,6 +29,40 @@ def cluster_view(cluster: pb.GetClusterResponse) -> Json:
     }
 
 
+def model_info_view(info: pb.ModelInfo) -> Json:
+    """The paths are the served name, since a folder on the server is no caller's business."""
+    return {
+        **dict.fromkeys(("model_path", "tokenizer_path", "served_model_name"), info.served_model_name),
+        "model_type": info.model_type,
+        "architectures": list(info.architectures),
+        "is_generation": info.is_generation,
+        "has_image_understanding": False,
+        "has_audio_understanding": False,
+        "context_length": info.context_length or None,
+        "vocab_size": info.vocab_size or None,
+        "hidden_size": info.hidden_size or None,
+        "preferred_sampling_params": json.loads(info.preferred_sampling_params_json or "{}") or None,
+        "tool_call_parser": info.tool_call_parser or None,
+        "reasoning_parser": info.reasoning_parser or None,
+        "logit_processors": list(info.logit_processors),
+    }
+
+
+def load_view(cluster: pb.GetClusterResponse) -> list[Json]:
+    """A node stands for one of SGLang's data-parallel ranks."""
+    return [
+        {
+            "dp_rank": rank,
+            "id": node.id,
+            "role": role_name(node.role),
+            "num_reqs": node.load.running + node.load.waiting,
+            "num_waiting_reqs": node.load.waiting,
+            "num_tokens": node.load.kv_pages.in_use * node.capacity.fingerprint.page_size + node.load.queued_tokens,
+        }
+        for rank, node in enumerate(cluster.nodes)
+    ]
+
+
 def server_info_view(cluster: pb.GetClusterResponse) -> Json:
     nodes = [
         {
@@ -36,6 +71,7 @@ def server_info_view(cluster: pb.GetClusterResponse) -> Json:
             "dtype": node.capacity.fingerprint.dtype,
             "context_length": node.capacity.context_length,
             "kv_tokens": node.capacity.kv_tokens,
+            "page_size": node.capacity.fingerprint.page_size,
             "max_running_requests": node.capacity.max_running_requests,
             "weight_bytes": node.capacity.weight_bytes,
             "kv_bytes_per_token": node.capacity.kv_bytes_per_token,
