@@ -6,6 +6,7 @@ left behind. What is kept here for a sequence is a cache, and goes when the sequ
 
 import math
 from array import array
+from collections.abc import Mapping
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -15,7 +16,19 @@ from torch import Tensor
 
 from baton.engine.core.plan import Sampled, Span
 from baton.engine.core.sequence import Sequence
-from baton.kernels.sampling import LISTED_COLUMN, MAX_TOP_LOGPROBS, ROW, TOP_COLUMN, Logprobs, sample, score
+from baton.engine.processors import Processor
+from baton.engine.steering import SteeredStep, Steering
+from baton.kernels.sampling import (
+    ENTROPY_COLUMN,
+    LISTED_COLUMN,
+    MAX_TOP_LOGPROBS,
+    NO_EXTRAS,
+    ROW,
+    TOP_COLUMN,
+    Logprobs,
+    sample,
+    score,
+)
 from baton.proto.node_pb2 import Job, Sampling
 
 # A temperature beyond these draws as they do, and within them the arithmetic is safe in float32.
@@ -27,9 +40,14 @@ MIN_TOP_P = 1e-30
 class SampledStep:
     """A step's results on their way to the host. `tokens` stays on the device, for the next step to read."""
 
-    def __init__(self, tokens: Tensor, logprobs: Logprobs | None, rows: NDArray[np.void]) -> None:
+    def __init__(
+        self, tokens: Tensor, logprobs: Logprobs | None, rows: NDArray[np.void], steered: SteeredStep | None = None
+    ) -> None:
         self.tokens = tokens
         self._rows = rows
+        self._steered = steered
+        if steered:
+            steered.check(tokens)
         # Each copy lands in pinned memory of its own, so a later step cannot overwrite it.
         self._host_tokens = tokens.to("cpu", non_blocking=True)
         self._host_logprobs = [part.to("cpu", non_blocking=True) for part in logprobs or ()]
@@ -43,13 +61,27 @@ class SampledStep:
         if self._copied is not None:
             self._copied.synchronize()
         tokens = self._host_tokens.tolist()
-        if not self._host_logprobs:
-            return [Sampled(token) for token in tokens]
-        values, top_tokens = (part.tolist() for part in self._host_logprobs)
-        asked = self._rows[["logprobs", "top_logprobs"]].tolist()
+        samples = self._with_logprobs(tokens) if self._host_logprobs else [Sampled(token) for token in tokens]
+        for row, error in self._steered.all_errors().items() if self._steered else ():
+            samples[row] = Sampled(tokens[row], error=error)
+        return samples
+
+    def _with_logprobs(self, tokens: list[int]) -> list[Sampled]:
+        values, top_tokens = (part.numpy() for part in self._host_logprobs)
+        asked = self._rows[["logprobs", "top_logprobs", "entropy", "listed_start", "listed_end"]].tolist()
+        columns = zip(tokens, values[:, :LISTED_COLUMN].tolist(), top_tokens.tolist(), asked, strict=True)
         return [
-            Sampled(token, value[0], tuple(top[:count]), tuple(value[1 : 1 + count])) if wanted else Sampled(token)
-            for token, value, top, (wanted, count) in zip(tokens, values, top_tokens, asked, strict=True)
+            Sampled(
+                token,
+                value[0],
+                tuple(top[:count]),
+                tuple(value[TOP_COLUMN : TOP_COLUMN + count]),
+                tuple(values[row, LISTED_COLUMN:][: end - start].tolist()) if start < end else (),
+                value[ENTROPY_COLUMN] if entropy else 0.0,
+            )
+            if wanted
+            else Sampled(token)
+            for row, (token, value, top, (wanted, count, entropy, start, end)) in enumerate(columns)
         ]
 
 
@@ -78,27 +110,39 @@ class SeenTokens:
         return self._entries
 
 
+# A sequence's ROW record, and its penalties and steering if it has any.
+Known = tuple[bytes, SeenTokens | None, Steering | None]
+
+
 class Sampler:
     def __init__(self, vocab_size: int, device: torch.device | str) -> None:
         self.vocab_size = vocab_size
         self.device = torch.device(device)
-        self._known: WeakKeyDictionary[Sequence, tuple[bytes, SeenTokens | None]] = WeakKeyDictionary()
+        # Those that requests may name.
+        self.processors: Mapping[str, Processor] = {}
+        self._known: WeakKeyDictionary[Sequence, Known] = WeakKeyDictionary()
 
     def sample(self, logits: Tensor, spans: list[Span]) -> SampledStep:
         """Samples the token at each span's end from its row of `logits`, which later work may overwrite."""
         assert logits.shape == (len(spans), self.vocab_size)
         records, seen, seen_offsets = bytearray(), array("i"), [0]
+        steered = []
         for span in spans:
-            record, seen_tokens = self._known.get(span.sequence) or self._learn(span.sequence)
+            record, seen_tokens, steering = self._known.get(span.sequence) or self._learn(span.sequence)
             records += record
             if seen_tokens is not None:
-                seen += seen_tokens.up_to(span.sequence.tokens, span.end)
+                # A sequence whose last step failed is a token short, and its row is dropped.
+                seen += seen_tokens.up_to(span.sequence.tokens, min(span.end, len(span.sequence.tokens)))
+            if steering is not None:
+                steered.append((len(seen_offsets) - 1, span, steering))
             seen_offsets.append(len(seen) // 2)
         rows = np.frombuffer(records, ROW)
         rows["position"] = [span.end for span in spans]
         if seen:
             rows["seen_start"], rows["seen_end"] = seen_offsets[:-1], seen_offsets[1:]
-        return SampledStep(*sample(logits, rows, np.frombuffer(seen, np.int32).reshape(-1, 2)), rows)
+        step = SteeredStep(steered, rows, logits, self.processors) if steered else None
+        entries = np.frombuffer(seen, np.int32).reshape(-1, 2)
+        return SampledStep(*sample(logits, rows, entries, step.extras if step else NO_EXTRAS), rows, step)
 
     def score(self, logits: Tensor, targets: Tensor, sampling: Sampling) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         """For each row: its target's logprob, the top tokens, their logprobs and the listed tokens' logprobs."""
@@ -115,10 +159,11 @@ class Sampler:
         logits = torch.zeros((1, self.vocab_size), dtype=dtype, device=self.device)
         self.sample(logits, [Span(sequence, 0, 1, sequence.pages, samples=True)]).wait()
 
-    def _learn(self, sequence: Sequence) -> tuple[bytes, SeenTokens | None]:
+    def _learn(self, sequence: Sequence) -> Known:
         sampling = sequence.sampling
         penalised = sampling.presence_penalty or sampling.frequency_penalty or sampling.repetition_penalty not in (0, 1)
-        known = self._known[sequence] = _record(sampling, self.vocab_size), SeenTokens(sequence) if penalised else None
+        seen_tokens = SeenTokens(sequence) if penalised else None
+        known = self._known[sequence] = _record(sampling, self.vocab_size), seen_tokens, Steering.of(sequence)
         return known
 
 
@@ -134,6 +179,7 @@ def _record(sampling: Sampling, vocab_size: int) -> bytes:
     row["repetition_penalty"] = sampling.repetition_penalty or 1  # 0 is an unset field
     row["presence_penalty"] = sampling.presence_penalty
     row["frequency_penalty"] = sampling.frequency_penalty
-    row["logprobs"] = sampling.logprobs
+    row["logprobs"] = sampling.logprobs or sampling.entropy
+    row["entropy"] = sampling.entropy
     row["top_logprobs"] = min(sampling.top_logprobs, MAX_TOP_LOGPROBS, vocab_size)
     return row.tobytes()

@@ -8,6 +8,7 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import NoReturn
 
@@ -19,6 +20,7 @@ from baton.bootstrap.service import Bootstrap
 from baton.bootstrap.shared_memory import NodeMemory
 from baton.bootstrap.tcp import TcpTransport
 from baton.bootstrap.transport import Transport, warm_up_copies
+from baton.cluster.machine import usable_cores
 from baton.cluster.model_files import model_digest
 from baton.cluster.secret import cluster_secret
 from baton.cluster.settings import Settings
@@ -27,7 +29,10 @@ from baton.engine.core.pacing import Pacer
 from baton.engine.core.page_pool import PagePool
 from baton.engine.core.scheduler import Scheduler
 from baton.engine.engine import Engine
+from baton.engine.grammar import Guides
 from baton.engine.loading import LoadedModel, load_runner
+from baton.engine.processors import load_processors
+from baton.node.grammar_tokenizer import load_grammar_tokenizer
 from baton.node.launch import Launch
 from baton.node.worker import Event, Worker
 from baton.proto.cluster_pb2 import Capacity, Fingerprint
@@ -35,14 +40,23 @@ from baton.proto.node_pb2 import EngineCommand, EngineReport
 
 IDLE_WAKE_S = 1.0
 LOAD_INTERVAL_S = 0.05
+MOST_MASK_THREADS = 8
 
 
 def run_engine(launch: Launch, receive: Callable[[], bytes], report: Callable[[EngineReport], None]) -> NoReturn:
     settings = launch.settings
+    processors = load_processors(settings.logit_processors)
     memory = NodeMemory(shared=settings.transport != "tcp")
     model = load_runner(settings, memory.allocate_pool, lambda progress: report(EngineReport(progress=progress)))
     warm_up_copies(model.pool)
+    if model.pool.is_cpu:
+        from baton.kernels.threads_cpu import release_threads
+
+        release_threads()  # this thread's idle team would make the step's threads sleep between kernels
+    if model.stepper:
+        model.stepper.sampler.processors = processors
     capacity = _capacity(settings, model, launch.bootstrap_address)
+    capacity.logit_processors.extend(processors)
 
     inbox: queue.SimpleQueue[Event] = queue.SimpleQueue()
     transports: list[Transport] = [IpcTransport(model.pool), TcpTransport(model.pool, memory.leases)]
@@ -54,7 +68,15 @@ def run_engine(launch: Launch, receive: Callable[[], bytes], report: Callable[[E
     engine = Engine(
         Scheduler(pool, model.chunk_tokens, settings.max_running_requests, pacer, model.causal), model.runner
     )
-    worker = Worker(engine, model.context_length, memory.leases, bootstrap.landings, bootstrap.dial, len(model.pool))
+    guides = Guides(
+        partial(load_grammar_tokenizer, settings.model),
+        model.vocab_size,
+        min(usable_cores(), MOST_MASK_THREADS),
+        wake=lambda: inbox.put(EngineCommand()),
+    )
+    worker = Worker(
+        engine, model.context_length, memory.leases, bootstrap.landings, bootstrap.dial, len(model.pool), guides.new
+    )
 
     def read_commands() -> None:
         while True:
