@@ -14,9 +14,8 @@ from starlette.routing import Route
 from baton.client.client import Client
 from baton.cluster.errors import RequestError
 from baton.cluster.keys import Keys
-from baton.gateway import chat, completions, embeddings, native, rerank, responses, score, views
+from baton.gateway import chat, completions, embeddings, native_routes, rerank, responses, score, views
 from baton.gateway.auth import RequireKey
-from baton.gateway.body import read_json
 from baton.gateway.errors import handle_exception, json_response
 from baton.gateway.generation import generation_route
 from baton.gateway.metrics import Metrics
@@ -45,12 +44,10 @@ class Gateway:
             self._generation_route("/rerank", rerank.translate_cohere),
             self._generation_route("/v2/rerank", rerank.translate_cohere),
             self._generation_route("/v1/score", score.translate),
-            self._generation_route("/generate", native.translate),
-            Route("/abort_request", self.abort_request, methods=["POST"]),
+            *native_routes.routes(self._client, self._metrics, self._keys),
             Route("/v1/models", self.models),
             Route("/v1/models/{id:path}", self.model),
             Route("/cluster", self.cluster),
-            Route("/get_server_info", self.server_info),
             Route("/health", self.health),
             Route("/ready", self.ready),
             Route("/metrics", self.metrics),
@@ -66,13 +63,6 @@ class Gateway:
 
     def _generation_route(self, path: str, translate: Callable[[Any], Call]) -> Route:
         return generation_route(path, translate, self._client, self._metrics)
-
-    async def abort_request(self, request: Request) -> Response:
-        if rid := native.rid_to_abort(await read_json(request)):
-            return json_response({"aborted": await self._client.abort(rid)})
-        self._keys.require_admin(request.headers.get("authorization", ""), "abort_all")
-        assert self._keys.admin_key
-        return json_response({"aborted": await self._client.abort_all(self._keys.admin_key)})
 
     async def models(self, request: Request) -> Response:
         models = (await self._client.list_models()).models
@@ -96,9 +86,6 @@ class Gateway:
                 routers=[member for member in members if member.role == ROLE_ROUTER],
             )
         return json_response(views.cluster_view(cluster))
-
-    async def server_info(self, request: Request) -> Response:
-        return json_response(views.server_info_view(await self._client.get_cluster()))
 
     async def health(self, request: Request) -> Response:
         return json_response({"status": "ok"})
