@@ -10,7 +10,7 @@ import torch
 
 from baton.bootstrap.cuda_ipc import CudaMapping
 from baton.bootstrap.leases import LEASE_TABLE_BYTES, lease_holds
-from baton.bootstrap.room import PairingError, TransferError, layers_of
+from baton.bootstrap.room import LeaseEnded, PairingError, TransferError, layers_of
 from baton.bootstrap.shared_memory import host_identity, map_peer_file
 from baton.bootstrap.transport import Copier
 from baton.kernels.pages import copy_pages
@@ -72,7 +72,7 @@ class _PeerPool:
             source_ids, pool_ids = self._copier.indices(pages.source_pages), self._copier.indices(pool_pages)
             copy_pages(self._source[layers], source_ids, self._pool[layers], pool_ids)
         if not lease_holds(self._leases, pages.lease):
-            raise TransferError("the lease on the pages ended while they were copied")
+            raise LeaseEnded("the lease on the pages ended while they were copied")
 
     def close(self) -> None:
         """Lets a dead peer's memory go."""

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 
 from baton.bootstrap.connection import HEARTBEAT_INTERVAL_S, Connection
 from baton.bootstrap.landings import Landings
-from baton.bootstrap.room import Delivery, LinkDown, PairingError, TransferError, close_frame
+from baton.bootstrap.room import Delivery, LeaseEnded, LinkDown, PairingError, TransferError, close_frame
 from baton.bootstrap.transport import Packer, Unpacker
 from baton.proto.bootstrap_pb2 import RoomFrame
 from baton.proto.node_pb2 import Failure
@@ -53,6 +53,8 @@ class SocketLink:
                 frame = RoomFrame()
             try:
                 payload = packer.pack(frame.pages) if packer and frame.HasField("pages") else None
+            except LeaseEnded:
+                continue
             except TransferError as error:
                 frame, payload = close_frame(frame.attempt, Failure.CAUSE_HANDOFF, str(error)), None
             connection.write(frame, payload)
@@ -76,6 +78,8 @@ class SocketLink:
                         if pool_pages is None:
                             continue
                         unpacker.land(pages, pool_pages)
+                except LeaseEnded:
+                    continue
                 except TransferError as error:
                     frame = close_frame(frame.attempt, Failure.CAUSE_HANDOFF, str(error))
             if frame.WhichOneof("body") in ("pages", "commit", "close", "queued"):

@@ -59,6 +59,10 @@ class TransferError(Exception):
     """What a peer sent cannot be trusted. This fails one attempt."""
 
 
+class LeaseEnded(TransferError):
+    """The sender closed the room while these pages were on their way. They are dropped, and its Close says why."""
+
+
 def tokens_digest(tokens: "array[int]") -> bytes:
     return sha256(tokens).digest()
 

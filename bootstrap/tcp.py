@@ -7,7 +7,7 @@ import torch
 from xxhash import xxh3_64_intdigest
 
 from baton.bootstrap.leases import Leases, lease_holds
-from baton.bootstrap.room import TransferError, layers_of
+from baton.bootstrap.room import LeaseEnded, TransferError, layers_of
 from baton.bootstrap.staging import Staging
 from baton.proto.bootstrap_pb2 import Pages, Welcome
 
@@ -50,7 +50,7 @@ class _Lane:
     def pack(self, pages: Pages) -> memoryview:
         self._staging.gather(layers_of(pages, self._layers), list(pages.source_pages))
         if not lease_holds(self._leases.table, pages.lease):
-            raise TransferError("the room closed before its pages were sent")
+            raise LeaseEnded("the room closed before its pages were sent")
         payload = self._bytes[: self._size_bytes(pages)]
         pages.payload_bytes = len(payload)
         pages.payload_checksum = xxh3_64_intdigest(payload)

@@ -54,19 +54,26 @@ def claim(cores: Sequence[Cpus], near: Sequence[Cpus], kept_cpus: int, name: str
         del offered[0]
     with ExitStack() as claims:
         nodes: list[Cpus] = []
+        others: Cpus = frozenset()
         for index, local in enumerate(near):
             free = [core for core in reversed(offered) if core <= local and not any(core <= own for own in nodes)]
             share = min(MOST_NODE_CPUS, sum(map(len, free)) // near[index:].count(local))
             own: Cpus = frozenset()
             for core in free:
-                if len(own | core) <= share and _try_claim(f"{name}-{min(core)}", claims):
+                if len(own | core) > share:
+                    continue
+                if _try_claim(f"{name}-{min(core)}", claims):
                     own |= core
+                else:
+                    others |= core
             nodes.append(own)
         if min(map(len, nodes)) < LEAST_NODE_CPUS:
             claims.close()
             yield Layout(summary="No node gets cores of its own, since too few are free near its GPU")
         else:
-            yield Layout(nodes, allowed.difference(*nodes), f"Each node's own CPUs: {'; '.join(map(_spell, nodes))}")
+            yield Layout(
+                nodes, allowed.difference(others, *nodes), f"Each node's own CPUs: {'; '.join(map(_spell, nodes))}"
+            )
 
 
 @contextmanager

@@ -10,7 +10,7 @@ import torch
 from baton.bootstrap.connection import Connection
 from baton.bootstrap.greeter import Greeter
 from baton.bootstrap.ipc import IpcTransport
-from baton.bootstrap.room import LinkDown
+from baton.bootstrap.room import LinkDown, close_frame
 from baton.bootstrap.service import Bootstrap
 from baton.bootstrap.shared_memory import NodeMemory
 from baton.bootstrap.tcp import TcpTransport
@@ -106,11 +106,12 @@ def test_pages_for_a_closed_or_unknown_room_are_dropped(transport):
 
 
 @both_transports
-def test_pages_whose_lease_has_ended_fail_the_room(transport):
+def test_pages_whose_lease_has_ended_never_count_and_leave_the_cause_to_the_close(transport):
     sender, receiver, link = joined(transport)
     sender.leases.revoke(lease := sender.leases.grant())
     link.send(pages_frame(lease))
-    assert receiver.next_event().frame.close.cause == Failure.CAUSE_HANDOFF
+    link.send(close_frame(ATTEMPT, Failure.CAUSE_RETURNED))
+    assert receiver.next_event().frame.close.cause == Failure.CAUSE_RETURNED
 
 
 @both_transports
