@@ -42,6 +42,9 @@ def main() -> None:
     # In 16 bits on a CPU, oneDNN and torch each keep a kernel for every row count, by default up to 1,024 of them.
     for cache in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
         os.environ.setdefault(cache, "64")
+    # Compute threads spin through the gap between two kernels and no longer. By default they spin for milliseconds,
+    # which on a busy machine keeps the thread that they wait for off its core.
+    os.environ.setdefault("GOMP_SPINCOUNT", "5000")
     from baton.node.engine_loop import run_engine
 
     try:
