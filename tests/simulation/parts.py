@@ -11,9 +11,8 @@ from baton.engine.core.scheduler import Scheduler
 from baton.engine.engine import Engine
 from baton.node.worker import Worker
 from baton.proto.cluster_pb2 import STATE_DRAINING, STATE_READY, Capacity, Fingerprint, Member
-from baton.proto.node_pb2 import EngineCommand, Failure, Job, NodeFrame, RouterFrame
+from baton.proto.node_pb2 import EngineCommand, Failure, NodeFrame, RouterFrame
 from baton.router.dispatcher import Dispatcher
-from baton.router.journal import Journal
 from baton.router.placement import Fleet
 from tests.simulation.model import FakeRunner
 
@@ -27,7 +26,7 @@ def copy(message):
 class Node:
     def __init__(self, world, role):
         rng, page_size = world.rng, world.page_size
-        pages = -(-CONTEXT_LENGTH // page_size) + rng.choice([0, 2, 20])
+        pages = -(-CONTEXT_LENGTH // page_size) + (40 if world.calm else rng.choice([0, 2, 20]))
         max_running = rng.choice([1, 3, 8])
         self.world = world
         self.alive = True
@@ -289,52 +288,5 @@ class Router:
     def _tick(self):
         self._tick_due = False
         self.dispatcher.tick(self.world.now)
-        if any(
-            client.router is self and not client.ended and not client.journal.attempt for client in self.world.clients
-        ):
+        if any(client.router is self and client.waits for client in self.world.clients):
             self.tick_soon()
-
-
-class Client:
-    """Resumes on another router from the tokens that it has."""
-
-    def __init__(self, world, job):
-        self.world, self.job = world, job
-        self.tokens = []
-        self.router = self.journal = self.error = None
-        self.finished = self.aborted = False
-
-    @property
-    def ended(self):
-        return self.finished or self.aborted or self.error is not None
-
-    def start(self):
-        if not self.ended:
-            job = Job()
-            job.CopyFrom(self.job)
-            job.tokens.extend(self.tokens)
-            self.router = self.world.rng.choice([router for router in self.world.routers if router.alive])
-            self.journal = Journal(job, self, self.world.now)
-            self.router.dispatcher.submit(self.journal, self.world.now)
-            self.router.tick_soon()
-
-    def abort(self):
-        if self.router and not self.ended:
-            self.aborted = True
-            self.router.dispatcher.cancel(self.journal)
-
-    def lose_router(self):
-        del self.tokens[self.world.rng.randint(0, len(self.tokens)) :]  # these were still on their way
-        self.router = None
-        self.world.later(self.world.notice_s(), self.start)
-
-    def on_placed(self):
-        assert not self.ended
-
-    def on_output(self, output):
-        assert not self.ended, "a token came after the end"
-        self.tokens.append(output.token)
-        self.finished = bool(output.finish)
-
-    def on_error(self, error):
-        self.error = error

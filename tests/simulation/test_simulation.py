@@ -8,9 +8,12 @@ from baton.engine.core.page_pool import PagePool
 from baton.engine.core.scheduler import Scheduler
 from baton.node.worker import Worker
 from baton.prefill.shipment import Shipment
+from baton.proto.cluster_pb2 import ROLE_DECODE
+from baton.proto.node_pb2 import Job
 from baton.router.dispatcher import Dispatcher
 from baton.router.journal import Journal
-from tests.simulation.world import simulate
+from tests.simulation.clients import Client
+from tests.simulation.world import World, simulate
 
 
 def test_no_fault_leaks_a_page_strands_a_request_or_changes_an_answer():
@@ -19,6 +22,23 @@ def test_no_fault_leaks_a_page_strands_a_request_or_changes_an_answer():
         assert tally[happening] > 100
     for consequence in ("failovers", "moves", "retractions", "local_prefills", "received", "layer_frames"):
         assert tally[consequence] > 50
+    assert min(tally["several"], tally["no_token"]) > 300
+
+
+@pytest.mark.parametrize("new_tokens", [0, 1, 2, 9])
+def test_choices_share_one_prefill_and_one_transfer(new_tokens):
+    length, n = 25, 6
+    for seed in range(12):
+        world = World(seed, calm=True)
+        job = Job(tokens=[3] * length, prompt_length=length, max_length=length + new_tokens)
+        world.clients.append(Client(world, job, n))
+        world.later(1, world.clients[0].start)
+        assert world.run()["received"] == (length if new_tokens > 1 else 0)
+        computed = Counter()
+        for node in world.nodes.values():
+            computed[node.member.role] += node.member.load.prompt_tokens_computed
+        # Each of the others computes the one token that lies beyond the prompt's last whole page.
+        assert computed.total() == length + n - 1 and computed[ROLE_DECODE] == (n - 1) * (new_tokens > 1)
 
 
 def never_release(self):
@@ -48,6 +68,12 @@ PLANTED_BUGS = {
     "pages are not given back": (Scheduler, "_release_retired", never_release, "leaked"),
     "a page is handed out twice": (PagePool, "allocate", allocate_one_page_for_all, "owner"),
     "a lost node goes unnoticed": (Dispatcher, "on_node_lost", lambda *_: None, "never ended"),
+    "choices wait for a leader that has ended": (
+        Dispatcher,
+        "end_choice",
+        lambda self, journal, now: self._drop(journal),
+        "never ended",
+    ),
     "rooms have no deadline": (Worker, "_expire", lambda *_: None, "never ended"),
     "decode starts before all pages": (Room, "complete", property(lambda room: room.commit is not None), "changed"),
     "decode starts with one layer of each page": (

@@ -11,31 +11,41 @@ from multiprocessing import Pool
 
 from baton.proto.cluster_pb2 import ROLE_DECODE, ROLE_PREFILL
 from baton.proto.node_pb2 import Job, Sampling
-from tests.simulation.model import VOCAB_SIZE, right_answer
-from tests.simulation.parts import CONTEXT_LENGTH, Client, Node, Router
+from tests.simulation.clients import Client
+from tests.simulation.model import VOCAB_SIZE
+from tests.simulation.parts import CONTEXT_LENGTH, Node, Router
 
 MAX_EVENTS = 200_000
 
 
 class World:
-    def __init__(self, seed):
+    def __init__(self, seed, calm=False):
+        """A `calm` one has no faults, roomy pools, a prefill node, and only the clients that it is given."""
+        self.calm = calm
         self.rng = rng = random.Random(seed)
         self.now = 0.0
         self.page_size = rng.choice([1, 4, 4, 8])
         self.layers = rng.choice([1, 2, 3])
-        self.fallback = rng.random() < 0.5
+        self.fallback = not calm and rng.random() < 0.5
         self.tally = Counter()
         self.nodes, self.routers, self.connections = {}, [], []
         self._events, self._order = [], itertools.count()
-        self._mishaps_left = rng.choice([0, 3, 10])
+        self._mishaps_left = 0 if calm else rng.choice([0, 3, 10])
 
         for _ in range(rng.randint(1, 2)):
             self._add_router()
         for role in [ROLE_PREFILL] * rng.randint(not self.fallback, 2) + [ROLE_DECODE] * rng.randint(1, 2):
             self._add_node(role)
+        self.clients = []
+        if not calm:
+            self._plan_clients_and_faults()
+
+    def _plan_clients_and_faults(self):
+        rng = self.rng
         prefixes = [rng.choices(range(VOCAB_SIZE), k=24) for _ in range(2)]
-        self.clients = [Client(self, self._random_job(prefixes)) for _ in range(rng.randint(2, 8))]
-        for client in self.clients:
+        for _ in range(rng.randint(2, 7)):
+            n, stop_token = rng.choice([1, 1, 1, 1, 2, 4]), rng.choice([None, None, 1])
+            self.clients.append(client := Client(self, self._random_job(prefixes), n, stop_token))
             start_s = rng.uniform(0, 0.3)
             self.later(start_s, client.start)
             if rng.random() < 0.15:
@@ -82,9 +92,11 @@ class World:
         for client in self.clients:
             assert client.error is None, f"a request failed: {client.error}"
             assert client.ended, "a request never ended"
-            answer = right_answer(client.job)
-            assert client.tokens == (answer[: len(client.tokens)] if client.aborted else answer), "an answer changed"
-            self.tally["requests"] += 1
+            for choice in client.choices:
+                answer, tokens = choice.right_answer(), choice.tokens
+                assert tokens == (answer if choice.finished else answer[: len(tokens)]), "an answer changed"
+            job = client.job
+            self.tally.update(requests=1, several=len(client.choices) > 1, no_token=job.max_length == job.prompt_length)
         for node in self.nodes.values():
             if node.alive:
                 assert node.worker.load().kv_pages.in_use == 0 and not node.scheduler.sequences, "a page leaked"
@@ -99,7 +111,7 @@ class World:
         return Job(
             tokens=tokens,
             prompt_length=len(tokens),
-            max_length=min(CONTEXT_LENGTH, len(tokens) + rng.choice([1, 2, 9, 24])),
+            max_length=min(CONTEXT_LENGTH, len(tokens) + rng.choice([0, 1, 2, 2, 9, 9, 24, 24])),
             stop_token_ids=rng.choice([[], [], [0]]),
             sampling=Sampling(seed=rng.randrange(3)),
             cache_namespace=rng.choice(["", "", "tenant"]),
