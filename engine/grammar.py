@@ -83,9 +83,13 @@ class GrammarGuide:
         while budget > 0 and len(self._ahead) < JUMP_BUDGET_TOKENS and (run := self._matcher.compute_ff_tokens()):
             if len(run) > MAX_FORCED_TOKENS:
                 self.error = f"the grammar forces more than {MAX_FORCED_TOKENS} tokens in a row"
-            if self.error or run[0] >= self._vocabulary.size or not self._matcher.consume_token(run[0]):
+            token, (tokenizer, size, _) = run[0], self._vocabulary
+            if tokenizer.is_special_token(token) and not self._matcher.validate_tokens([token]):
+                # Forced text that spells a special token comes back as that token, which is not text.
+                token = tokenizer.greedy_tokenize(self._matcher.compute_ff_bytes().decode(errors="ignore")[0])[0]
+            if self.error or token >= size or not self._matcher.consume_token(token):
                 return
-            self._ahead.append(run[0])
+            self._ahead.append(token)
             budget -= len(run)
 
     def _adjust(self, mask: Mask) -> None:
