@@ -77,7 +77,11 @@ class ChatReader:
         if template is None:
             advice = "start the cluster with --chat-template, or send text or token ids in place of messages"
             raise RequestError(f"this model has no chat template; {advice}", "messages")
-        return template.render(chat, self._format)
+        text = template.render(chat, self._format)
+        # Some templates keep only the last system message, or show tools only beside a user's.
+        if _offers_tools(chat) and chat.tools[-1].name not in text:
+            raise RequestError("the model's chat template leaves the tools out of a chat with these messages", "tools")
+        return text
 
     def read(self, chat: pb.Chat) -> ChatPrompt:
         text = self.render(chat)

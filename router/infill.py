@@ -3,7 +3,6 @@
 from collections.abc import Collection
 from dataclasses import astuple, dataclass
 from pathlib import Path
-from typing import Literal
 
 import msgspec
 
@@ -29,14 +28,13 @@ BUILT_IN = {
 }
 
 
-class InfillFile(msgspec.Struct, forbid_unknown_fields=True):
+class InfillFile(msgspec.Struct):
     """SGLang's form. `fim_position` says where the middle token goes."""
 
     fim_begin_token: str
     fim_middle_token: str
     fim_end_token: str
-    fim_position: Literal["MIDDLE", "END"]
-    name: str = ""
+    fim_position: str
 
 
 def load_infill(choice: str | None, added_tokens: Collection[str]) -> Infill | None:
@@ -51,4 +49,6 @@ def load_infill(choice: str | None, added_tokens: Collection[str]) -> Infill | N
     file = read_form(read_json_object(path), InfillFile, path)
     if file.fim_position == "MIDDLE":
         return Infill(file.fim_begin_token, file.fim_middle_token, file.fim_end_token)
-    return Infill(file.fim_begin_token, file.fim_end_token, file.fim_middle_token)
+    if file.fim_position == "END":
+        return Infill(file.fim_begin_token, file.fim_end_token, file.fim_middle_token)
+    raise StartError(f"{path}: fim_position must be MIDDLE or END, not {file.fim_position!r}")

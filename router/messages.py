@@ -123,13 +123,13 @@ def _explain_tools(messages: list[Json], tools: list[Json], habits: Habits, call
     except RecursionError as error:
         raise RequestError("a tool's parameters are nested too deeply", "tools") from error
     prompt = TOOLS_PROMPT.format(tools=listed, example=calls.write([("function_name", '{"argument": "value"}')]))
-    first = messages[0]
-    if first["role"] in ("system", "developer"):
-        first["content"] = f"{_text(first)}\n\n{prompt}"
-    elif habits.takes_system:
-        messages.insert(0, {"role": "system", "content": prompt})
-    else:
+    if not habits.takes_system:
+        first = next((message for message in messages if message["role"] == "user"), messages[0])
         first["content"] = f"{prompt}\n\n{_text(first)}"
+    elif (first := messages[0])["role"] in ("system", "developer"):
+        first["content"] = f"{_text(first)}\n\n{prompt}"
+    else:
+        messages.insert(0, {"role": "system", "content": prompt})
 
 
 def _text(message: Json) -> str:

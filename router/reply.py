@@ -27,7 +27,7 @@ class Reply:
         choice: int = 0,
         resume: pb.Resume.Choice | None = None,
     ) -> None:
-        params, job, chat = request.sampling_params, prepared.job, getattr(prepared, "chat", None)
+        params, job, chat = request.sampling_params, prepared.job, prepared.chat
         had = request.resume if resume is None else resume
         prompt = job.tokens if len(job.tokens) == job.prompt_length else job.tokens[: job.prompt_length]
         self._detokenizer = self._parser = None

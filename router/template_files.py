@@ -1,5 +1,6 @@
 """Reads --chat-template: a built-in name, a Jinja file, or a JSON file in Hugging Face's or SGLang's form."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -34,16 +35,15 @@ class HuggingFaceFile(msgspec.Struct):
     chat_template: str | list[NamedTemplate] | dict[str, str]
 
 
-class ConversationFile(msgspec.Struct, forbid_unknown_fields=True):
+class ConversationFile(msgspec.Struct):
     user: str
     assistant: str
     sep_style: str
-    name: str = ""
-    system: str = ""
+    system: str
+    stop_str: str | list[str] | None
     system_message: str = ""
     sep: str = "\n"
     sep2: str | None = None
-    stop_str: str | list[str] | None = None
 
 
 def load_chat_template(choice: str, bos: str) -> Templates:
@@ -56,7 +56,8 @@ def load_chat_template(choice: str, bos: str) -> Templates:
         raise StartError(f"--chat-template {choice!r} is neither a file nor one of {', '.join(built_in)}")
     if path.suffix.lower() != ".json":
         try:
-            sources = {"default": path.read_text(encoding="utf-8-sig")}
+            # Editors leave blank lines at the end, which would stand between the prompt and the reply.
+            sources = {"default": re.sub(r"\n\s*\Z", "", path.read_text(encoding="utf-8-sig"))}
         except (OSError, UnicodeDecodeError) as error:
             raise StartError(f"cannot read {path} as UTF-8 text: {error}") from error
     elif "chat_template" in (content := read_json_object(path)):

@@ -2,13 +2,14 @@
 
 import json
 import re
-from typing import Any
+
+import msgspec
 
 from baton.cluster.errors import RequestError
 from baton.proto import inference_pb2 as pb
 from baton.router.chat import CallRules, ChatPrompt
 from baton.router.grammar import json_rule
-from baton.router.tools import read_parameters
+from baton.router.tools import Json, read_parameters
 
 ANY_TEXT = "/(?s:.*)/"
 # A schema with only these keywords lists every argument that its function takes.
@@ -27,12 +28,18 @@ def tool_grammar(prompt: ChatPrompt, params: pb.SamplingParams) -> str | None:
     before, between, after = (_literal(text, rules) for text in rules.format.frame)
     more = f"({between} call)*" if rules.parallel else ""
     lines = [f"calls: call {more} {after}", "call: " + " | ".join(f"call_{at}" for at in range(len(rules.tools)))]
-    for index, tool in enumerate(rules.tools):
-        head, tail = (_literal(text, rules) for text in rules.format.around_arguments(tool.name))
-        schema = _arguments_schema(tool) if rules.required or tool.strict else {"type": "object"}
+    schemas = {
+        tool.name: _arguments_schema(tool) if rules.required or tool.strict else {"type": "object"}
+        for tool in rules.tools
+    }
+    for index, (name, schema) in enumerate(schemas.items()):
+        head, tail = (_literal(text, rules) for text in rules.format.around_arguments(name))
         lines += f"call_{index}: {head} arguments_{index} {tail}", f"arguments_{index}: {json_rule(schema, 'tools')}"
     if rules.required:
         start = [f"start: {before} calls"]
+    elif answer and rules.format.name == "llama3":
+        either = json_rule(_call_or_answer(schemas, params.json_schema))
+        start = [f"start: {_literal(rules.format.opener, rules)} calls | either", f"either: {either}"]
     elif answer:
         start = [f"start: {before} calls | answer", f"answer: {json_rule(params.json_schema)}"]
     else:
@@ -52,6 +59,27 @@ def _text_or_calls(rules: CallRules) -> list[str]:
     return [f"start: TEXT | lead {rest} calls", f"lead[lazy]: {ANY_TEXT} {token}", text]
 
 
+def _call_or_answer(schemas: dict[str, Json], answer_json: str) -> Json:
+    """Both open with a brace, and the lexer never turns back, so they must be one schema."""
+
+    def nested(schema: Json, name: object) -> Json:
+        return {"$id": f"urn:baton:{name}"} | schema  # its references stay its own
+
+    calls = [
+        {
+            "type": "object",
+            "properties": {"name": {"const": name}, "parameters": nested(schema, index)},
+            "required": ["name", "parameters"],
+            "additionalProperties": False,
+        }
+        for index, (name, schema) in enumerate(schemas.items())
+    ]
+    try:
+        return {"anyOf": [*calls, nested(msgspec.json.decode(answer_json, type=Json), "answer")]}
+    except (msgspec.DecodeError, RecursionError) as error:
+        raise RequestError(f"json_schema must be a JSON object: {error}", "json_schema") from error
+
+
 def _literal(text: str, rules: CallRules) -> str:
     """A marker that is a token is named by its id, since no text in a grammar matches such a token."""
     pieces = re.split(f"({'|'.join(map(re.escape, rules.format.markers))})", text)
@@ -63,7 +91,7 @@ def _literal(text: str, rules: CallRules) -> str:
     )
 
 
-def _arguments_schema(tool: pb.Tool) -> dict[str, Any]:
+def _arguments_schema(tool: pb.Tool) -> Json:
     schema = read_parameters(tool) or {"properties": {}}
     if schema.setdefault("type", "object") != "object":
         raise RequestError(f'the parameters of the tool {tool.name!r} must have the type "object"', "tools")
