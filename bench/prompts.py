@@ -35,6 +35,9 @@ class Prompts:
         body = {"model": workload.model, "max_tokens": request.output_len, "temperature": workload.temperature}
         if not workload.allow_eos:
             body["ignore_eos"] = True
+        if workload.json_schema is not None:
+            form = {"name": "reply", "schema": workload.json_schema}
+            body["response_format"] = {"type": "json_schema", "json_schema": form}
         if workload.prompt_format == "ids":
             return body | {"prompt": self._draw(request, workload.vocab_size)}
         text = " ".join([WORDS[index] for index in self._draw(request, len(WORDS))])

@@ -4,7 +4,7 @@ import random
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import cycle
-from typing import Literal
+from typing import Any, Literal
 
 PromptFormat = Literal["ids", "text", "chat"]
 
@@ -36,6 +36,8 @@ class Workload:
     shared_prefixes: int = 1
     trace_file: str | None = None
     length_scale: float = 1.0
+    # What every reply must fit.
+    json_schema: dict[str, Any] | None = None
 
     def requests(self) -> Iterator[Request]:
         """Without end. They take the shared prefixes in turn."""
