@@ -28,6 +28,8 @@ INLINE_BYTES = 2048
 INLINE_TOKEN_IDS = 16384
 # Few, since tokenising takes a hundred times a text's size in memory.
 TOKENIZER_THREADS = 4
+# Apart from those, so that a run of slow grammars holds up no other prompt.
+GRAMMAR_THREADS = 2
 LIMITS_POLL_S = 0.1
 # A resumed request was admitted once, so it gets room beyond the queue's limit, though not without end.
 RESUME_ALLOWANCE = 16384
@@ -56,6 +58,7 @@ class Admission:
         self._max_queued = max_queued
         self._node_wait_s = node_wait_s
         self._threads = ThreadPoolExecutor(TOKENIZER_THREADS, "tokenizer")
+        self._grammar_threads = ThreadPoolExecutor(GRAMMAR_THREADS, "grammars")
         # One, since it holds the interpreter's lock in turns with the loop.
         self._report_thread = ThreadPoolExecutor(1, "reports")
         # These two are by whether a request generates.
@@ -167,7 +170,10 @@ class Admission:
                     raise self._dispatcher.no_node_error(request.generates)
                 await asyncio.sleep(LIMITS_POLL_S)
             read = partial(self._read, request, message, limits, history, (arrived, arrived + timeout_s))
-            prepared, choices = read() if history is None and _is_quick(message) else await self.in_thread(read)
+            if message.sampling_params.HasField("grammar") or message.chat.tools:
+                prepared, choices = await asyncio.wrap_future(self._grammar_threads.submit(read))
+            else:
+                prepared, choices = read() if history is None and _is_quick(message) else await self.in_thread(read)
             request.plan_events(message, prepared.job, self.intake, limits.hidden_size, self._report_thread)
             if history:
                 self._join_session(request, message, history, choices[0])
@@ -209,7 +215,7 @@ class Admission:
 
 def _is_quick(message: pb.GenerateRequest) -> bool:
     params = message.sampling_params
-    if params.n > 1 or params.logit_bias or params.HasField("grammar") or message.chat.tools:
+    if params.n > 1 or params.logit_bias:
         return False
     if message.HasField("input_ids") and not message.HasField("resume"):
         return len(message.input_ids.ids) <= INLINE_TOKEN_IDS

@@ -73,13 +73,16 @@ class Choice:
         self._owner.on_error(error)
 
     def on_output(self, output: Output) -> None:
-        if self._is_flowing:
-            if self._reply.add(output, event := self._open_event()):
-                self._finish(event)
-        elif self._backlog is not None:
-            self._backlog.append(output)
-        else:
-            self._on_first(output)
+        try:
+            if self._is_flowing:
+                if self._reply.add(output, event := self._open_event()):
+                    self._finish(event)
+            elif self._backlog is not None:
+                self._backlog.append(output)
+            else:
+                self._on_first(output)
+        except Exception as error:  # it must not break the node's stream, which other requests share
+            self._give_up(error)
 
     def abort(self) -> None:
         if self._backlog is not None:
@@ -125,8 +128,7 @@ class Choice:
     def _on_written(self, written: "asyncio.Future[tuple[pb.GenerateEvent, int]]") -> None:
         backlog, self._backlog = self._backlog or [], None
         if error := written.exception():
-            log.error("a prompt's report could not be written", exc_info=error)
-            self.on_error(RequestError("the router could not report on the prompt", code=pb.ERROR_CODE_INTERNAL))
+            self._give_up(error)
         elif not self._owner.ended:
             self._send_first(*written.result())
         for output in backlog:
@@ -153,6 +155,10 @@ class Choice:
         self.completion_tokens = event.finish.completion_tokens
         event.finish.retractions = self.journal.retractions
         self._owner.on_finish(self)
+
+    def _give_up(self, error: BaseException) -> None:
+        log.error("a reply could not be written", exc_info=error)
+        self.on_error(RequestError("the router could not write the reply", code=pb.ERROR_CODE_INTERNAL))
 
     def _open_event(self) -> pb.GenerateEvent:
         common = self._common

@@ -4,7 +4,6 @@ import secrets
 import sys
 from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -37,7 +36,7 @@ class Prepared:
 
 
 class Intake:
-    """Never changes once built, so any number of threads may use it."""
+    """Any number of threads may use it."""
 
     def __init__(
         self,
@@ -64,7 +63,7 @@ class Intake:
             self._end_tokens.add(self.tokenizer.eos_token_id)
         self._prompts = PromptReader(self.tokenizer)
         # By the size of the vocabulary, which only a node can tell.
-        self._grammars = cache(partial(Grammars, self.tokenizer)) if self.tokenizer else None
+        self._grammars: dict[int, Grammars] = {}
         self._preferences.check_model(config.get("vocab_size"), has_tokenizer=self.tokenizer is not None)
 
     def check(self, request: pb.GenerateRequest) -> None:
@@ -224,10 +223,11 @@ class Intake:
         lark = tool_grammar(chat, params) if chat else None
         if lark is None and not params.HasField("grammar"):
             return None
-        assert self._grammars is not None
+        if (grammars := self._grammars.get(vocab_size)) is None:
+            grammars = self._grammars.setdefault(vocab_size, Grammars(self._need_tokenizer(), vocab_size))
         if chat is None:
-            return self._grammars(vocab_size).compile(params)
-        return self._grammars(vocab_size).compile(params, lark, chat.reasoning_end, chat.reasoning_start)
+            return grammars.compile(params)
+        return grammars.compile(params, lark, chat.reasoning_end, chat.reasoning_start)
 
 
 def _add_readout(job: Job, request: pb.GenerateRequest) -> None:

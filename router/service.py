@@ -91,13 +91,15 @@ class InferenceService(InferenceServicer):
     async def Abort(self, request: pb.AbortRequest, context: grpc.aio.ServicerContext) -> pb.AbortResponse:
         authorization = await self._authorize(context, admin_call="abort_all" if request.abort_all else "")
         if not (request.rid or request.abort_all):
-            await context.abort(grpc.StatusCode.INVALID_ARGUMENT, "give the rid to abort, or abort_all")
+            await _fail(context, RequestError("give the rid to abort, or abort_all", "rid").to_proto())
         aborted = self._admission.abort(None if request.abort_all else request.rid)
         if not request.this_router_only:
             elsewhere, reached_all = await self._peers.abort(request, authorization)
             aborted += elsewhere
             if not reached_all and (request.abort_all or not aborted):
-                await context.abort(grpc.StatusCode.UNAVAILABLE, "the abort did not reach every router")
+                await _fail(
+                    context, pb.Error(code=pb.ERROR_CODE_UNAVAILABLE, message="the abort did not reach every router")
+                )
         return pb.AbortResponse(aborted=aborted)
 
     async def ListModels(

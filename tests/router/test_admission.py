@@ -125,6 +125,14 @@ async def test_an_invalid_job_fails_all_its_choices_with_no_failover(router):
     assert errors == [(pb.ERROR_CODE_INVALID_REQUEST, "bad processor")] and len(node.cancels) == 2 and not other.jobs
 
 
+async def test_a_reply_that_cannot_be_written_fails_alone(router):
+    node = Node(router, "d")
+    broken, healthy = await router.start(return_logprob=True), await router.start()
+    node.sample(node.jobs[0], top_tokens=[1], top_logprobs=[])
+    node.sample(node.jobs[1])
+    assert broken.ended and not healthy.ended and node.cancels == [node.jobs[0].attempt]
+
+
 async def test_each_choice_counts_against_the_queue(router):
     Node(router, "d")
     first = await router.start(n=9)
