@@ -141,6 +141,7 @@ class Settings:
     shared_prefixes: int = flag(1, BENCH, "Different shared prefixes, which requests take in turn.", min=1)
     prompt_format: Literal["ids", "text", "chat"] = flag("ids", BENCH, "Send token ids, text, or a chat message.")
     allow_eos: bool = flag(False, BENCH, "Send no ignore_eos, and accept replies of any length.")
+    json_schema: str | None = flag(None, BENCH, "A file with a JSON schema that every reply must fit.")
     slo_ttft_ms: float | None = flag(None, BENCH, "Target for the time to the first token.", min=0.001, max=1e9)
     slo_itl_ms: float | None = flag(None, BENCH, "Target for the time between tokens.", min=0.001, max=1e9)
     slo_percentile: float = flag(99.0, BENCH, "The percentile that must meet the targets.", min=1, max=100)

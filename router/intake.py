@@ -55,7 +55,7 @@ class Intake:
         default_new_tokens = generation_config.get("max_new_tokens") or sys.maxsize
         if type(default_new_tokens) is not int or default_new_tokens < 1:
             raise StartError(f"{generation_path.name}: max_new_tokens must be a positive integer")
-        self._default_new_tokens = self._preferences.max_new_tokens or default_new_tokens
+        self._default_new_tokens = default_new_tokens
         self._end_tokens = _end_tokens(config, "config.json") | _end_tokens(generation_config, generation_path.name)
         self.pooler = pooler or Pooler(folder)
         self.tokenizer = load_tokenizer(folder, text_options)
@@ -188,7 +188,8 @@ class Intake:
             # 53 bits survive a JSON reader that has only doubles.
             seed = params.seed if params.HasField("seed") else secrets.randbits(53)
             default = limits.common_length - length if limits.common_length > length else room
-            default = min(default, max(self._default_new_tokens, params.min_new_tokens), max(session_room, 1))
+            wanted = self._preferences.max_new_tokens or params.default_max_new_tokens or self._default_new_tokens
+            default = min(default, max(wanted, params.min_new_tokens), max(session_room, 1))
             max_new_tokens = params.max_new_tokens if params.HasField("max_new_tokens") else default * least
         if max_new_tokens > room:
             size = f"the prompt's {length} tokens and {max_new_tokens} new tokens make {length + max_new_tokens}"

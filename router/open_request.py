@@ -60,9 +60,11 @@ class OpenRequest:
     ) -> list[Choice]:
         """Changes nothing, so it may run in a thread. `times` are the arrival and the deadline."""
         choices: list[Choice] = []
+        # A journal's tokens grow, while a report needs the prompt as it was.
+        needs_copy = request.sampling_params.n > 1 or bool(report_bytes(request, prepared.job, 0))
         for index in self.indices:
             job, resumed = prepared.job, self._resumed.get(index)
-            if request.sampling_params.n > 1:
+            if needs_copy:
                 job = Job()
                 job.CopyFrom(prepared.job)
                 job.sampling.seed = choice_seed(job.sampling.seed, index)

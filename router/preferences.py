@@ -11,8 +11,8 @@ from baton.router.limits import check_token_ids
 from baton.router.sampling import check_sampling
 
 FLAG = "--preferred-sampling-params"
-# These change the reply's form, which its caller must know.
-CALLERS_OWN = ("n", "json_schema", "regex", "ebnf", "choices")
+# These change the reply's form, which its caller must know, or speak for the caller.
+CALLERS_OWN = ("n", "json_schema", "regex", "ebnf", "choices", "default_max_new_tokens")
 
 
 class Preferences:

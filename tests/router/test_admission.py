@@ -91,6 +91,14 @@ async def test_a_prompt_is_reported_on_once_for_all_choices_and_never_after_a_fa
         assert (own[-1].finish.completion_tokens, own[-1].finish.retractions) == (tokens, retractions)
 
 
+async def test_a_report_holds_the_prompt_without_the_replys_first_token(router):
+    node = Node(router, "d")
+    await router.start(echo=True, return_logprob=True, logprob_start_len=0)
+    node.sample(node.jobs[0], prompt={"logprobs": [-1.0, -2.0]}, finish=pb.FINISH_REASON_LENGTH)
+    report = (await router.events())[-1].prompt
+    assert report.token_ids == [entry.token_id for entry in report.logprobs] == [7, 8, 9]
+
+
 async def test_large_reports_travel_in_messages_of_their_own(router):
     node = Node(router, "d")
     await router.start(n=3, input_ids={"ids": [7] * 512}, return_hidden_states=True, max_new_tokens=0)

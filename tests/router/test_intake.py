@@ -301,7 +301,8 @@ def test_preferred_values_come_after_the_requests_and_before_the_models(tmp_path
     bare_intake(tmp_path, temperature=0.5, top_p=0.5, eos_token_id=2)
     preferred = '{"temperature": 0.25, "top_k": 7, "ignore_eos": true, "max_new_tokens": 62, "logit_bias": {"4": 1}}'
     intake = Intake(tmp_path, "served", preferred_sampling_params=preferred)
-    job = intake.prepare(request(), LIMITS).job
+    assert prepare(default_max_new_tokens=5).job.max_length == 8
+    job = intake.prepare(request(default_max_new_tokens=5), LIMITS).job
     assert (job.sampling.temperature, job.sampling.top_p, job.sampling.bias_tokens) == (0.25, 0.5, [4])
     assert job.max_length == 64 and not job.stop_token_ids
     job = intake.prepare(request(temperature=2, ignore_eos=False, logit_bias={5: 1}), LIMITS).job
