@@ -98,7 +98,7 @@ class GrammarGuide:
             _put(mask, self._ahead[0], True)
             return
         eos_token = self._vocabulary.tokenizer.eos_token
-        if int(mask[eos_token >> 5]) >> (eos_token & 31) & 1:
+        if _has(mask, eos_token):
             if self._matcher.is_error():
                 self.error = f"the grammar failed: {error_line(self._matcher)}"
             _put(mask, eos_token, False)
@@ -108,7 +108,7 @@ class GrammarGuide:
         if size < self._vocabulary.tokenizer.vocab_size:
             mask[size >> 5] &= (1 << (size & 31)) - 1
             mask[(size >> 5) + 1 :] = 0
-        if self._length < self._min_length:
+        if self._length < self._min_length and any(_has(mask, token) for token in self._stop_tokens):
             longer = mask.copy()
             for token in self._stop_tokens:
                 _put(longer, token, False)
@@ -135,8 +135,12 @@ def compute_masks(guides: list[GrammarGuide], histories: "list[array[int]]") -> 
     return masks
 
 
+def _has(mask: Mask, token: int) -> bool:
+    return bool(mask.item(token >> 5) >> (token & 31) & 1)
+
+
 def _put(mask: Mask, token: int, allowed: bool) -> None:
-    word, bit = int(mask[token >> 5]), 1 << (token & 31)
+    word, bit = mask.item(token >> 5), 1 << (token & 31)
     mask[token >> 5] = word | bit if allowed else word & ~bit
 
 

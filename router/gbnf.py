@@ -40,8 +40,10 @@ def gbnf_to_lark(text: str) -> str:
     for kind, spelling in _words(text):
         if kind != "head":
             next(reversed(rules.values())).append((kind, spelling))
-        elif rules.setdefault(spelling, fresh := []) is not fresh:
+        elif spelling in rules:
             raise ValueError(f"the rule {spelling!r} is defined twice")
+        else:
+            rules[spelling] = []
     uses = {name: {spelling for kind, spelling in words if kind == "name"} for name, words in rules.items()}
     if missing := {"root"}.union(*uses.values()).difference(rules):
         raise ValueError(f"the rule {min(missing)!r} is not defined")
