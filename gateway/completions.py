@@ -36,7 +36,9 @@ class CompletionRequest(OpenAIRequest, kw_only=True):
 
 def translate(body: Any) -> Call:
     fields = CompletionRequest.parse(body)
-    shared = fields.generate_request("cmpl-", DEFAULT_MAX_TOKENS if fields.max_tokens is None else fields.max_tokens)
+    shared = fields.generate_request("cmpl-", fields.max_tokens)
+    if fields.max_tokens is None:
+        shared.sampling_params.default_max_new_tokens = DEFAULT_MAX_TOKENS
     shared.echo, shared.suffix = fields.echo, fields.suffix
     if fields.logprobs is not None:
         shared.return_logprob, shared.top_logprobs_num = True, fields.logprobs

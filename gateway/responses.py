@@ -113,7 +113,7 @@ class ResponsesRequest(ModelRequest, kw_only=True):
     text: dict[str, Any] = msgspec.field(default_factory=dict)
     tools: Objects = msgspec.field(default_factory=list)
     tool_choice: str | dict[str, Any] = "auto"
-    parallel_tool_calls: bool = True
+    parallel_tool_calls: bool | None = None
     reasoning: dict[str, Any] = msgspec.field(default_factory=dict)
     include: list[str] = msgspec.field(default_factory=list)
     metadata: dict[str, Any] = msgspec.field(default_factory=dict)
@@ -158,9 +158,10 @@ class ResponsesRequest(ModelRequest, kw_only=True):
 
     def echoed(self) -> Json:
         """The part of the request that a response repeats."""
-        names = ("instructions", "max_output_tokens", "temperature", "top_p", "metadata")
+        names = ("instructions", "max_output_tokens", "temperature", "top_p", "metadata", "tool_choice")
         return {
-            **{name: getattr(self, name) for name in (*names, "tool_choice", "parallel_tool_calls")},
+            **{name: getattr(self, name) for name in names},
+            "parallel_tool_calls": self.parallel_tool_calls is not False,
             "tools": [{"parameters": None, "strict": None} | tool for tool in self.tools],
             "text": {"format": TextOptions.parse(self.text, "text").format},
             "store": False,

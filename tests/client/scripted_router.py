@@ -75,7 +75,7 @@ class ScriptedRouter(inference_pb2_grpc.InferenceServicer):
 
     async def _reply(self, start, events):
         request, params = start.request, start.request.sampling_params
-        total = min(params.max_new_tokens, 100_000) if params.max_new_tokens > 0 else 5
+        total = min(params.max_new_tokens, 100_000) if params.max_new_tokens > 0 else params.default_max_new_tokens or 5
         text_of = token_text if self.has_text else lambda _: ""
         done = len(request.resume.output_ids)
         held = "".join(map(text_of, request.resume.output_ids))[request.resume.text_length :]

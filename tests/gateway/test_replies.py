@@ -141,15 +141,8 @@ async def test_every_sampling_field_reaches_the_router(gateway, path):
         "logit_bias": {5: -1},
         "regex": "a",
     }
-    elsewhere = {
-        "max_new_tokens",
-        "n",
-        "json_schema",
-        "ebnf",
-        "choices",
-        "custom_logit_processor",
-        "custom_params_json",
-    }
+    elsewhere = {"max_new_tokens", "default_max_new_tokens", "n", "json_schema", "ebnf", "choices"}
+    elsewhere |= {"custom_logit_processor", "custom_params_json"}
     assert {*sampling, *elsewhere} == set(pb.SamplingParams.DESCRIPTOR.fields_by_name)
     fields = {"sampling_params": sampling | {"max_new_tokens": 2}} if path == GENERATE else sampling | {"max_tokens": 2}
     assert (await gateway.post(path, **fields, rid="r", cache_salt="s", priority=-3)).is_success
@@ -160,14 +153,14 @@ async def test_every_sampling_field_reaches_the_router(gateway, path):
 
 async def test_absent_and_null_fields_are_left_to_the_router(gateway):
     nulls = dict.fromkeys(["temperature", "seed", "stop", "max_tokens", "n", "stream", "stream_options", "logprobs"])
-    for path, fields, max_new_tokens in (
+    for path, fields, default in (
         (CHAT, nulls, None),
         (COMPLETIONS, nulls, 16),
         (GENERATE, {"sampling_params": None}, 128),
         (GENERATE, {"sampling_params": {"max_new_tokens": None}}, None),
     ):
         assert (await gateway.post(path, **fields)).is_success
-        assert gateway.router.last_request.sampling_params == pb.SamplingParams(max_new_tokens=max_new_tokens)
+        assert gateway.router.last_request.sampling_params == pb.SamplingParams(default_max_new_tokens=default)
 
 
 async def test_what_sglangs_and_vllms_clients_always_send_is_accepted(gateway):

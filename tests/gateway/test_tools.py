@@ -100,6 +100,14 @@ def test_every_name_for_a_form_gives_the_same_request():
             assert params == pb.SamplingParams(max_new_tokens=1, **expected), fields
 
 
+def test_the_other_extensions_reach_the_router():
+    fields = {"min_tokens": 2, "include_stop_str_in_output": True, "custom_logit_processor": "p", "suffix": "s"}
+    request = completions.translate(BODIES[COMPLETIONS] | fields | {"custom_params": {"a": 1}, "max_tokens": 0}).request
+    assert request.suffix == "s" and request.sampling_params == pb.SamplingParams(
+        max_new_tokens=0, min_new_tokens=2, no_stop_trim=True, custom_logit_processor="p", custom_params_json='{"a":1}'
+    )
+
+
 async def test_a_bad_grammar_is_refused_under_the_name_that_the_caller_used(gateway):
     gateway.router.error = pb.Error(code=pb.ERROR_CODE_INVALID_REQUEST, message="json_schema: no", param="json_schema")
     for name, value in (("guided_json", {}), ("response_format", {"type": "json_object"})):
