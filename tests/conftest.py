@@ -1,4 +1,5 @@
 import os
+import re
 
 import torch
 
@@ -6,9 +7,9 @@ import torch
 if not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")
 
-# These need the `openai` client and hold no GPU test, so a GPU machine can do without that package.
-CLIENT_TESTS = ("test_replies.py", "test_real_model.py")
-
 
 def pytest_ignore_collect(collection_path, config):
-    return (config.option.markexpr == "gpu" and collection_path.name in CLIENT_TESTS) or None
+    """A GPU run imports only the files that can hold a GPU test, so its machine can do without the others' clients."""
+    if config.option.markexpr == "gpu" and collection_path.match("test_*.py"):
+        return not re.search(r"mark\.gpu|\bPATHS\b", collection_path.read_text()) or None
+    return None
