@@ -27,6 +27,7 @@ from baton.cli.handoff import handoff
 from baton.cli.options import flag_name, options_of
 from baton.cli.overheads import frontend, scaling
 from baton.cli.remote import connect, get_json, server_url
+from baton.cluster.model_files import read_json_object
 from baton.cluster.settings import Settings
 
 MAX_CONCURRENCY = 10_000
@@ -226,6 +227,7 @@ def _workload(settings: Settings, model: dict[str, Any]) -> Workload:
         seed=secrets.randbelow(2**32) if settings.seed is None else settings.seed,
         prompt_format=settings.prompt_format,
         allow_eos=settings.allow_eos,
+        json_schema=read_json_object(Path(settings.json_schema)) if settings.json_schema else None,
         shared_prefix_len=settings.shared_prefix_len,
         shared_prefixes=settings.shared_prefixes,
         trace_file=settings.trace_file,

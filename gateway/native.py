@@ -190,13 +190,13 @@ def _check_batch(requests: list[pb.GenerateRequest]) -> None:
 
 def _sampling_params(values: Json, names: dict[str, str]) -> pb.SamplingParams:
     sampling = NativeSampling.parse(values, "sampling_params")
-    # A null lifts the limit.
-    max_new_tokens = sampling.max_new_tokens if "max_new_tokens" in values else DEFAULT_MAX_NEW_TOKENS
     try:
         sampling.seed = either(sampling, "seed", "sampling_seed")
-        params = sampling.sampling_params(max_new_tokens)
+        params = sampling.sampling_params(sampling.max_new_tokens)
     except RequestError as error:
         raise RequestError(error.message, f"sampling_params.{error.param}") from None
+    if "max_new_tokens" not in values:  # whereas a null lifts the limit
+        params.default_max_new_tokens = DEFAULT_MAX_NEW_TOKENS
     names.update({ours: f"sampling_params.{theirs}" for ours, theirs in sampling.names().items()})
     return params
 
