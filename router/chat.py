@@ -22,6 +22,8 @@ class CallRules:
     tools: Sequence[pb.Tool]
     required: bool
     parallel: bool
+    # Whether a grammar offers another call. A model that never learnt to call tools takes every offer, without end.
+    repeats: bool
     # The format's markers that are tokens of their own.
     marker_tokens: Mapping[str, int]
 
@@ -94,11 +96,14 @@ class ChatReader:
             message = "this model's chat template writes tool calls in a form that is not hermes, llama3 or mistral"
             raise RequestError(f"{message}; choose one with --tool-call-parser or --chat-template", "tools")
         named = chat.tool_choice == pb.TOOL_CHOICE_NAMED
+        parallel = not named and (chat.parallel_tool_calls or not chat.HasField("parallel_tool_calls"))
+        is_trained = self._for_tools is not None and self._for_tools.habits.shows_tools
         return CallRules(
             self._format,
             tools=[tool for tool in chat.tools if not named or tool.name == chat.tool_name],
             required=chat.tool_choice != pb.TOOL_CHOICE_AUTO,
-            parallel=not named and (chat.parallel_tool_calls or not chat.HasField("parallel_tool_calls")),
+            parallel=parallel,
+            repeats=parallel and (is_trained or chat.parallel_tool_calls),
             marker_tokens=self._marker_tokens,
         )
 

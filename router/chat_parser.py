@@ -14,6 +14,7 @@ class ChatParser:
         """`key` names the choice, for its calls' ids."""
         self._separate, self._key = separate_reasoning, key
         self._reasoning = self._calls = None
+        self._only_calls = bool(prompt.calls and prompt.calls.required)
         markers: list[str] = []
         if prompt.reasoning_end:
             self._reasoning = ReasoningParser(is_open=not prompt.reasoning_start, verbatim=not separate_reasoning)
@@ -57,6 +58,8 @@ class ChatParser:
                 elif not event.tool_calls:
                     event.tool_calls.add(index=piece.index)
                 event.tool_calls[-1].arguments += "".join(piece.arguments)
+        if self._only_calls:
+            return kept  # any content is the start of a call that was cut short
         for marker in self._hidden:
             text = text.replace(marker, "")
         return kept + text

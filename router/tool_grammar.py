@@ -26,10 +26,10 @@ def tool_grammar(prompt: ChatPrompt, params: pb.SamplingParams) -> str | None:
     if answer not in (None, "json_schema"):
         raise RequestError(f"{answer} cannot be combined with tools, unless tool_choice is none", answer)
     before, between, after = (_literal(text, rules) for text in rules.format.frame)
-    more = f"({between} call)*" if rules.parallel else ""
+    more = f"({between} call)*" if rules.repeats else ""
     lines = [f"calls: call {more} {after}", "call: " + " | ".join(f"call_{at}" for at in range(len(rules.tools)))]
     schemas = {
-        tool.name: _arguments_schema(tool) if rules.required or tool.strict else {"type": "object"}
+        tool.name: _arguments_schema(tool) if rules.required or answer or tool.strict else {"type": "object"}
         for tool in rules.tools
     }
     for index, (name, schema) in enumerate(schemas.items()):

@@ -131,6 +131,11 @@ def test_arguments_stream_and_ids_differ_between_choices():
     assert join(events).ids != join(stream(start(tokenizer, choice=1), tokens)).ids
 
 
+def test_a_required_call_that_is_cut_short_leaves_no_content():
+    whole = read(tokenizer_for("hermes"), '<tool_call>{"name": "wea', tool_choice=pb.TOOL_CHOICE_REQUIRED)
+    assert (whole.text, whole.calls, whole.finish.reason) == ("", [], LENGTH)
+
+
 def test_without_parallel_calls_the_first_ends_the_reply():
     whole = read(tokenizer_for("llama3"), f"{CALL}; {BARE}", parallel_tool_calls=False)
     assert (whole.text, whole.calls, whole.finish.reason) == ("", ONE, STOP)
@@ -237,7 +242,7 @@ def test_any_reply_that_the_grammar_allows_is_valid_calls(template, special_mark
             tokens.append(int(rng.choice(np.flatnonzero(np.frombuffer(matcher.compute_logit_bias(), np.uint8)))))
             assert matcher.consume_token(tokens[-1])
         whole = join(stream(start(tokenizer, **fields), tokens))
-        assert not whole.text and whole.calls
+        assert whole.calls
         assert not name or [called for called, _ in whole.calls] == [name]
         for called, arguments in whole.calls:
             assert list(json.loads(arguments)) == (["unit", "city"] if called == "weather" else [])
@@ -257,7 +262,7 @@ def test_with_auto_a_strict_tool_or_a_response_format_leaves_the_choice_to_the_m
     formatted = matcher_for(
         template, special_markers, {"json_schema": '{"required": ["n"], "type": "object"}'}, **fields
     )
-    assert [allows(formatted, tokenizer.encode(text)) for text in texts] == [True, True, False, False, True]
+    assert [allows(formatted, tokenizer.encode(text)) for text in texts] == [True, False, False, False, True]
 
 
 def test_tools_constrain_nothing_by_themselves_and_refuse_other_grammars():
@@ -265,3 +270,11 @@ def test_tools_constrain_nothing_by_themselves_and_refuse_other_grammars():
     assert tool_grammar(prompt, pb.SamplingParams()) is None
     with pytest.raises(RequestError, match="regex cannot be combined with tools"):
         tool_grammar(prompt, pb.SamplingParams(regex="a"))
+
+
+@pytest.mark.parametrize("asked", [None, True])
+def test_a_model_that_knows_no_tools_is_held_to_one_call_unless_several_are_asked_for(asked):
+    template = "{% for message in messages %}{{ message.content }}{% endfor %}"
+    matcher = matcher_for(template, False, tools=TOOLS, tool_choice=pb.TOOL_CHOICE_REQUIRED, parallel_tool_calls=asked)
+    replies = [tokenizer_for(template).encode(HERMES.write([("weather_now", "{}")] * count)) for count in (1, 2)]
+    assert [allows(matcher, tokens) for tokens in replies] == [True, bool(asked)]
