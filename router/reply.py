@@ -46,7 +46,8 @@ class Reply:
         self._is_plain = not (stops or self._parser)
         self._trim_stop_token = not params.no_stop_trim
         self._min_tokens = params.min_new_tokens
-        self._readouts = Readouts(tokenizer, request, prompt) if wants_readouts(request) else None
+        # A copy, since the journal appends to the job's tokens.
+        self._readouts = Readouts(tokenizer, request, prompt[:]) if wants_readouts(request) else None
         self._owes_prompt = not had.output_ids
         self._completion_tokens = 0
         self._sent_characters = had.text_length

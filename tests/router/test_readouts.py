@@ -14,7 +14,9 @@ LENGTH = pb.FINISH_REASON_LENGTH
 
 def start(kind, tokens, **fields):
     prepared = Prepared(pb.Accepted(), Job(tokens=tokens, prompt_length=len(tokens)))
-    return Reply(text_model(kind).intake.tokenizer, pb.GenerateRequest(**fields), prepared)
+    reply = Reply(text_model(kind).intake.tokenizer, pb.GenerateRequest(**fields), prepared)
+    prepared.job.tokens.append(7)  # as the journal does before the reply hears of a token
+    return reply
 
 
 def event_of(reply, *outputs):
