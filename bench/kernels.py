@@ -194,11 +194,12 @@ def report_linear(shape: Shape, bandwidth: float, rate: float) -> None:
         times_s["exact"] = time_linear(shape, outputs, inputs, rows, True)
         floor_s = outputs * inputs * max(shape.dtype.itemsize / bandwidth, 2 * rows / rate)
         report(f"linear {name} x {rows}", times_s, floor_s)
+    for name, outputs, inputs, rows in cases:
         if shape.device.type == "cuda" and name != "logits" and rows <= fp8.TRITON_ROWS:
             times_s = {
                 mode: time_fp8_linear(shape, outputs, inputs, rows, mode == "torch") for mode in ("torch", "ours")
             }
-            report(f"linear {name} x {rows}, fp8", times_s, floor_s / shape.dtype.itemsize)
+            report(f"linear {name} x {rows}, fp8", times_s, outputs * inputs / bandwidth)
 
 
 def main() -> None:
