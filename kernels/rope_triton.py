@@ -11,7 +11,7 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from baton.kernels.linear_triton import launches_early
 
-HEAD_BLOCK = 4
+HEAD_BLOCK = 8
 
 
 @triton.jit
