@@ -1,7 +1,6 @@
 """The routes."""
 
 from collections.abc import Callable, Iterable
-from typing import Any
 
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 from starlette.applications import Starlette
@@ -17,9 +16,8 @@ from baton.cluster.keys import Keys
 from baton.gateway import chat, completions, embeddings, native_routes, rerank, responses, score, views
 from baton.gateway.auth import RequireKey
 from baton.gateway.errors import handle_exception, json_response
-from baton.gateway.generation import generation_route
+from baton.gateway.generation import Generations
 from baton.gateway.metrics import Metrics
-from baton.gateway.reply import Call
 from baton.proto import inference_pb2 as pb
 from baton.proto.cluster_pb2 import ROLE_DECODE, ROLE_PREFILL, ROLE_ROUTER, Member
 
@@ -34,17 +32,18 @@ class Gateway:
         self._metrics = Metrics()
 
     def app(self) -> Starlette:
+        generations = Generations(self._client, self._metrics)
         routes = [
-            self._generation_route("/v1/chat/completions", chat.translate),
-            self._generation_route("/v1/completions", completions.translate),
-            self._generation_route("/v1/responses", responses.translate),
-            self._generation_route("/v1/embeddings", embeddings.translate),
-            self._generation_route("/encode", embeddings.translate_native),
-            self._generation_route("/v1/rerank", rerank.translate),
-            self._generation_route("/rerank", rerank.translate_cohere),
-            self._generation_route("/v2/rerank", rerank.translate_cohere),
-            self._generation_route("/v1/score", score.translate),
-            *native_routes.routes(self._client, self._metrics, self._keys),
+            generations.route("/v1/chat/completions", chat.translate),
+            generations.route("/v1/completions", completions.translate),
+            generations.route("/v1/responses", responses.translate),
+            generations.route("/v1/embeddings", embeddings.translate),
+            generations.route("/encode", embeddings.translate_native),
+            generations.route("/v1/rerank", rerank.translate),
+            generations.route("/rerank", rerank.translate_cohere),
+            generations.route("/v2/rerank", rerank.translate_cohere),
+            generations.route("/v1/score", score.translate),
+            *native_routes.routes(self._client, generations, self._keys),
             Route("/v1/models", self.models),
             Route("/v1/models/{id:path}", self.model),
             Route("/cluster", self.cluster),
@@ -60,9 +59,6 @@ class Gateway:
         )
         app.router.redirect_slashes = False  # a redirect would trust the Host header
         return app
-
-    def _generation_route(self, path: str, translate: Callable[[Any], Call]) -> Route:
-        return generation_route(path, translate, self._client, self._metrics)
 
     async def models(self, request: Request) -> Response:
         models = (await self._client.list_models()).models

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncGenerator, Callable, Coroutine, Iterable, Sequence
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 from typing import Any
 
 from baton.client.client import Client
@@ -37,57 +37,102 @@ def copies(request: pb.GenerateRequest, count: int, param: str) -> list[pb.Gener
     return requests
 
 
-def stream_events(client: Client, requests: Sequence[pb.GenerateRequest]) -> Events:
-    """The events as `Reply` describes them. The first comes once every request is accepted."""
-    sources = _sources(client, requests)
-    return sources[0] if len(sources) == 1 else _interleaved(sources)
+class Batch:
+    """Gives its events once, as `Reply` describes them. `rid` is the id of the whole, which no router knows."""
 
+    def __init__(self, client: Client, requests: Sequence[pb.GenerateRequest], rid: str) -> None:
+        self.rid = rid
+        self.ranges = choice_ranges(requests)
+        self._client = client
+        self._requests = requests
+        self._waiting = self._unfinished = len(requests)
+        self._is_aborted = False
+        self._reads: set[asyncio.Timeout] = set()
 
-async def whole_events(
-    client: Client, requests: Sequence[pb.GenerateRequest], observe: Callable[[pb.GenerateEvent], object]
-) -> list[pb.GenerateEvent]:
-    """One merged event for each choice. `observe` sees the events as they come."""
-    sources = _sources(client, requests)
-    waiting = iter(sources)
-    choices: dict[int, Merge] = {}
+    def stream(self) -> Events:
+        """The first event comes once every request is accepted."""
+        sources = self._sources()
+        return sources[0] if len(sources) == 1 else _interleaved(sources)
 
-    async def take_turns() -> None:
-        for source in waiting:
-            async with aclosing(source):
-                async for event in source:
-                    observe(event)
+    async def whole(self, observe: Callable[[pb.GenerateEvent], object]) -> list[pb.GenerateEvent]:
+        """One merged event for each choice. `observe` sees the events as they come."""
+        sources = self._sources()
+        waiting = iter(sources)
+        choices: dict[int, Merge] = {}
+
+        async def take_turns() -> None:
+            for source in waiting:
+                async with aclosing(source):
+                    async for event in source:
+                        observe(event)
+                        if event.HasField("accepted"):
+                            choices[event.choice] = Merge(event)
+                        else:
+                            choices[event.choice].add(event)
+
+        await (take_turns() if len(sources) == 1 else _all(take_turns() for _ in sources[:WINDOW_REQUESTS]))
+        return [choices[index].event() for index in range(len(choices))]
+
+    def abort_waiting(self) -> int:
+        """Ends the requests that have yet to start, and says how many they are."""
+        count, self._waiting = self._waiting, 0
+        return count
+
+    def abort(self) -> int:
+        """The same for all that have not finished."""
+        if self._is_aborted:
+            return 0
+        self._is_aborted = True
+        for read in self._reads:
+            read.reschedule(0)
+        return self._unfinished
+
+    def _sources(self) -> list[Events]:
+        """None of them starts until it is read."""
+        requests, choices = self._requests, self.ranges[-1].stop
+        if choices == 1 and not self.rid:
+            return [self._client.generate(requests[0])]
+        if choices > MAX_BATCH_CHOICES:
+            raise RequestError(f"n must ask for at most {MAX_BATCH_CHOICES} replies in all.", "n")
+        labels = [f"Item {index} of the batch: " for index in range(len(requests))] if len(requests) > 1 else [""]
+        return list(map(self._item, requests, self.ranges, labels))
+
+    async def _item(self, request: pb.GenerateRequest, choices: range, label: str) -> Events:
+        # The choices that have not finished, and how many tokens each has.
+        open_tokens = dict.fromkeys(choices, 0)
+        unsent: pb.Accepted | None = pb.Accepted(rid=request.rid, model=request.model)
+        if self._waiting:
+            self._waiting -= 1
+            async with aclosing(self._client.generate(request)) as source:
+                while open_tokens and (event := await self._read(source, label)) is not None:
                     if event.HasField("accepted"):
-                        choices[event.choice] = Merge(event)
-                    else:
-                        choices[event.choice].add(event)
+                        unsent = None
+                        for choice in choices:
+                            yield pb.GenerateEvent(accepted=event.accepted, choice=choice)
+                        event.ClearField("accepted")
+                    event.choice += choices.start
+                    open_tokens[event.choice] += len(event.token_ids)
+                    if event.HasField("finish"):
+                        del open_tokens[event.choice]
+                    yield event
+        self._unfinished -= 1
+        for choice, tokens in open_tokens.items():
+            finish = pb.Finish(reason=pb.FINISH_REASON_ABORT, completion_tokens=tokens)
+            yield pb.GenerateEvent(accepted=unsent, choice=choice, finish=finish)
 
-    await _all(take_turns() for _ in sources[:WINDOW_REQUESTS])
-    return [choices[index].event() for index in range(len(choices))]
-
-
-def _sources(client: Client, requests: Sequence[pb.GenerateRequest]) -> list[Events]:
-    """None of them starts until it is read."""
-    ranges = choice_ranges(requests)
-    if ranges[-1].stop == 1:
-        return [client.generate(requests[0])]
-    if ranges[-1].stop > MAX_BATCH_CHOICES:
-        raise RequestError(f"n must ask for at most {MAX_BATCH_CHOICES} replies in all.", "n")
-    labels = [f"Item {index} of the batch: " for index in range(len(requests))] if len(requests) > 1 else [""]
-    return list(map(_renumbered, map(client.generate, requests), ranges, labels))
-
-
-async def _renumbered(source: Events, choices: range, label: str) -> Events:
-    async with aclosing(source):
-        try:
-            async for event in source:
-                if event.HasField("accepted"):
-                    for choice in choices:
-                        yield pb.GenerateEvent(accepted=event.accepted, choice=choice)
-                    event.ClearField("accepted")
-                event.choice += choices.start
-                yield event
-        except RequestError as error:
-            raise RequestError(label + error.message, error.param, error.code) from None
+    async def _read(self, source: Events, label: str) -> pb.GenerateEvent | None:
+        """None once the batch is aborted, which sets off the timeout."""
+        if not self._is_aborted:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(None) as read:
+                    self._reads.add(read)
+                    try:
+                        return await anext(source)
+                    except RequestError as error:
+                        raise RequestError(label + error.message, error.param, error.code) from None
+                    finally:
+                        self._reads.remove(read)
+        return None
 
 
 async def _interleaved(sources: Sequence[Events]) -> Events:

@@ -23,6 +23,10 @@ _DEPTH_STEP = {ord("["): 1, ord("{"): 1, ord("]"): -1, ord("}"): -1}
 
 
 async def read_json(request: Request) -> Any:
+    return decode_json(await read_body(request))
+
+
+async def read_body(request: Request) -> bytes:
     too_large = f"The body is larger than {MAX_BODY_BYTES >> 20} MiB."
     if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
         raise HTTPException(413, too_large)
@@ -36,7 +40,7 @@ async def read_json(request: Request) -> Any:
     except TimeoutError:
         message = f"The body did not arrive within {BODY_TIMEOUT_S:g} s."
         raise HTTPException(408, message, {"connection": "close"}) from None
-    return decode_json(bytes(body))
+    return bytes(body)
 
 
 def decode_json(body: bytes) -> Any:
@@ -50,6 +54,8 @@ def decode_json(body: bytes) -> Any:
 
 def _check_structure(body: bytes) -> None:
     """Measures the JSON without building it, since a small body can decode to a very large heap."""
+    if len(body) < MAX_CONTAINERS and body.count(b"[") + body.count(b"{") <= MAX_DEPTH:
+        return  # too small to pass any limit
     marks = body.replace(b"\\\\", b"").replace(b'\\"', b"").translate(None, _NOT_STRUCTURE)
     if marks.count(b'"') > 2 * MAX_STRINGS:
         raise RequestError(f"The body has more than {MAX_STRINGS} strings.")

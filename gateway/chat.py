@@ -37,7 +37,7 @@ class ToolCall(Fields):
     id: Name = ""
     type: Literal["function"] = "function"
 
-    ignored: ClassVar[frozenset[str]] = frozenset({"index"})
+    ignored: ClassVar[frozenset[str]] = frozenset({"index", "provider_specific_fields"})
 
 
 class Message(Fields):
@@ -50,7 +50,9 @@ class Message(Fields):
     reasoning: str | None = None
 
     # Clients send our reply back as it is, with whatever their own types have added.
-    ignored: ClassVar[frozenset[str]] = frozenset({"annotations", "parsed"})
+    ignored: ClassVar[frozenset[str]] = frozenset(
+        {"annotations", "parsed", "cache_control", "provider_specific_fields"}
+    )
     unsupported: ClassVar[Neutral] = {"function_call": (), "refusal": ("",), "audio": ()}
 
     def to_proto(self, path: str) -> pb.ChatMessage:
@@ -115,7 +117,8 @@ class ChatRequest(OpenAIRequest, kw_only=True):
         for index, message in enumerate(self.messages):
             path = f"messages[{index}]"
             chat.messages.append(Message.parse(message, path).to_proto(path))
-        set_tools(chat, self.tools or [], self.tool_choice, _unwrap)
+        if self.tools or self.tool_choice != "auto":
+            set_tools(chat, self.tools or [], self.tool_choice, _unwrap)
         if self.chat_template_kwargs:
             set_template_kwargs(chat, self.chat_template_kwargs)
         return chat

@@ -48,7 +48,8 @@ def translate(body: Any) -> Call:
     requests = copies(shared, len(prompts), "prompt")
     for index, (request, prompt) in enumerate(zip(requests, prompts, strict=True)):
         set_prompt(request, [prompt], f"prompt[{index}]" if len(prompts) > 1 else "prompt")
-    return Call.batch(requests, CompletionReply(shared, fields.options()), fields.stream, NAMES | fields.names())
+    reply = CompletionReply(shared, fields.options())
+    return Call.batch(requests, reply, fields.stream, NAMES | fields.names(), shared.rid)
 
 
 class CompletionReply(OpenAIReply):

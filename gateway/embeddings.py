@@ -4,11 +4,11 @@ import base64
 import struct
 from typing import Annotated, Any, ClassVar, Literal
 
-from msgspec import Meta
+from msgspec import Meta, Raw
 
 from baton.cluster.errors import RequestError
 from baton.gateway.fields import Neutral, set_prompt, split_prompts
-from baton.gateway.reply import Call, Json
+from baton.gateway.reply import Call, Json, encoded
 from baton.gateway.tasks import TaskReply, TaskRequest, meta_info, model_and_usage
 from baton.proto import inference_pb2 as pb
 
@@ -29,11 +29,11 @@ class EmbedRequest(TaskRequest, kw_only=True):
         "is_cross_encoder_request": (False,),
     }
 
-    def call(self, prompts: list[Any], param: str, reply: TaskReply) -> Call:
+    def embed(self, prompts: list[Any], param: str, reply: TaskReply) -> Call:
         requests = self.batch(pb.GenerateRequest(embed=pb.Embed(dimensions=self.dimensions)), len(prompts), param)
         for request, prompt in zip(requests, prompts, strict=True):
             set_prompt(request, prompt, param)
-        return Call.batch(requests, reply, False, dict.fromkeys(("text", "input_ids"), param))
+        return self.call(requests, reply, dict.fromkeys(("text", "input_ids"), param))
 
 
 class EmbeddingsRequest(EmbedRequest, kw_only=True):
@@ -69,7 +69,7 @@ class EncodeReply(TaskReply):
 
 def translate(body: Any) -> Call:
     fields = EmbeddingsRequest.parse(body)
-    return fields.call(split_prompts(fields.input), "input", EmbeddingsReply(fields.encoding_format))
+    return fields.embed(split_prompts(fields.input), "input", EmbeddingsReply(fields.encoding_format))
 
 
 def translate_native(body: Any) -> Call:
@@ -80,9 +80,11 @@ def translate_native(body: Any) -> Call:
         raise RequestError("Give either text or input_ids.", "text")
     [(param, value)] = given
     prompts = split_prompts(value)
-    return fields.call(prompts, param, EncodeReply(fields.encoding_format, is_batch=prompts is value))
+    return fields.embed(prompts, param, EncodeReply(fields.encoding_format, is_batch=prompts is value))
 
 
-def _encoded(event: pb.GenerateEvent, encoding: Format) -> list[float] | str:
+def _encoded(event: pb.GenerateEvent, encoding: Format) -> Raw | str:
     vector = event.result[:]
-    return vector if encoding == "float" else base64.b64encode(struct.pack(f"<{len(vector)}f", *vector)).decode()
+    if encoding == "float":
+        return encoded(vector)
+    return base64.b64encode(struct.pack(f"<{len(vector)}f", *vector)).decode()

@@ -57,7 +57,9 @@ class Fields(msgspec.Struct, kw_only=True):
         honoured = {}
         for name, item in value.items():
             if name in cls.__struct_fields__:
-                if item is not None:
+                if isinstance(item, float) and item.is_integer():  # in JSON, 40.0 is 40
+                    honoured[name] = int(item)
+                elif item is not None:
                     honoured[name] = item
             elif name in cls.unsupported:
                 _require_neutral(item, cls.unsupported[name], _join(path, name))

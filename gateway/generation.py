@@ -2,8 +2,9 @@
 
 import asyncio
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from contextlib import aclosing
+from itertools import accumulate
 from typing import Any
 
 from starlette.requests import Request
@@ -13,11 +14,11 @@ from starlette.types import Receive, Scope, Send
 
 from baton.client.client import Client
 from baton.cluster.errors import RequestError
-from baton.gateway.batch import stream_events, whole_events
-from baton.gateway.body import read_json
+from baton.gateway.batch import Batch
+from baton.gateway.body import decode_json, read_body
 from baton.gateway.errors import code_name, error_object, error_response, in_callers_terms, json_response
 from baton.gateway.metrics import Metrics
-from baton.gateway.reply import FINISH_REASONS, Call, choice_ranges
+from baton.gateway.reply import FINISH_REASONS, Call
 from baton.proto import inference_pb2 as pb
 
 STREAM_HEADERS = (
@@ -25,69 +26,92 @@ STREAM_HEADERS = (
     (b"cache-control", b"no-cache"),
     (b"x-accel-buffering", b"no"),  # or nginx holds events back
 )
+# A larger body or reply is worked on in a thread, so that other streams go on meanwhile.
+INLINE_BYTES = 128 << 10
 
 
-def generation_route(path: str, translate: Callable[[Any], Call], client: Client, metrics: Metrics) -> Route:
-    """`translate` takes the body's JSON."""
+class Generations:
+    """Makes the routes that generate, and knows their open batches."""
 
-    async def endpoint(request: Request) -> Response:
-        try:
-            call = translate(await read_json(request))
-        except RequestError as error:
-            metrics.requests.labels(path, code_name(error)).inc()
-            raise
-        return Generation(call, client, metrics, path)
+    def __init__(self, client: Client, metrics: Metrics) -> None:
+        self._client = client
+        self._metrics = metrics
+        self._batches: set[Batch] = set()
 
-    return Route(path, endpoint, methods=["POST"])
+    def route(self, path: str, translate: Callable[[Any], Call]) -> Route:
+        """`translate` takes the body's JSON."""
+
+        def read(body: bytes) -> Call:
+            return translate(decode_json(body))
+
+        async def endpoint(request: Request) -> Response:
+            try:
+                body = await read_body(request)
+                call = read(body) if len(body) <= INLINE_BYTES else await asyncio.to_thread(read, body)
+            except RequestError as error:
+                self._metrics.requests.labels(path, code_name(error)).inc()
+                raise
+            return Generation(call, self._client, self._metrics, path, self._batches)
+
+        return Route(path, endpoint, methods=["POST"])
+
+    async def abort(self, rid: str) -> int:
+        """Ends the batch or the request with this id. Returns how many requests that was."""
+        return sum(batch.abort() for batch in self._batches if batch.rid == rid) or await self._client.abort(rid)
+
+    async def abort_all(self, admin_key: str) -> int:
+        return sum(batch.abort_waiting() for batch in self._batches) + await self._client.abort_all(admin_key)
 
 
 class Generation(Response):
-    def __init__(self, call: Call, client: Client, metrics: Metrics, route: str) -> None:
+    def __init__(self, call: Call, client: Client, metrics: Metrics, route: str, open_batches: set[Batch]) -> None:
         self._call = call
-        self._client = client
+        self._batch = Batch(client, call.requests, call.batch_rid)
+        self._open_batches = open_batches
         self._metrics = metrics
         self._route = route
         self._outcome = "disconnected"
         self._started_at = time.monotonic()
-        ranges = choice_ranges(call.requests)
+        ranges = self._batch.ranges
         self._unfinished = ranges[-1].stop
         # A prompt counts once, with its first choice.
         self._prompt_tokens = {choices.start: 0 for choices in ranges}
         self._first_token_at: dict[int, float] = {}
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        answer = asyncio.create_task(self._answer(scope, receive, send))
-        # The body has been read, so the next message is the disconnect.
-        disconnect = asyncio.ensure_future(receive())
         self._metrics.open_requests.inc()
+        if self._call.rest_of_batch or self._call.batch_rid:
+            self._open_batches.add(self._batch)
         try:
-            await asyncio.wait((answer, disconnect), return_when=asyncio.FIRST_COMPLETED)
-            if answer.done():
-                answer.result()
+            await _until_disconnect(self._answer(scope, receive, send), receive)
         finally:
-            answer.cancel()
-            disconnect.cancel()
+            self._open_batches.discard(self._batch)
             self._metrics.open_requests.dec()
             self._metrics.requests.labels(self._route, self._outcome).inc()
 
     async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
-        call = self._call
         try:
-            if call.stream:
+            if self._call.stream:
                 return await self._stream(send)
-            response = json_response(call.reply.whole(*await whole_events(self._client, call.requests, self._observe)))
+            events = await self._batch.whole(self._observe)
+            response = await asyncio.to_thread(self._whole, events) if _are_large(events) else self._whole(events)
         except RequestError as error:
             response = error_response(self._failed(error))
         return await response(scope, receive, send)
 
+    def _whole(self, events: list[pb.GenerateEvent]) -> Response:
+        return json_response(self._call.reply.whole(*events))
+
     async def _stream(self, send: Send) -> None:
         reply = self._call.reply
-        async with aclosing(stream_events(self._client, self._call.requests)) as events:
+        async with aclosing(self._batch.stream()) as events:
             event = await anext(events)
             await send({"type": "http.response.start", "status": 200, "headers": STREAM_HEADERS})
             try:
                 while True:
-                    body = reply.middle_frames(event) if self._observe(event) else reply.frames(event)
+                    frames = reply.middle_frames if self._observe(event) else reply.frames
+                    is_large = event.HasField("prompt") and _are_large([event])
+                    body = await asyncio.to_thread(frames, event) if is_large else frames(event)
                     if not self._unfinished:
                         break
                     if body:
@@ -127,6 +151,32 @@ class Generation(Response):
         if tokens > 1 and event.choice in self._first_token_at:
             metrics.per_token_s.observe((now - self._first_token_at[event.choice]) / (tokens - 1))
         if event.choice in self._prompt_tokens:
-            metrics.tokens.labels("prompt").inc(self._prompt_tokens[event.choice])
-            metrics.tokens.labels("cached").inc(event.cached_tokens)
-        metrics.tokens.labels("completion").inc(tokens)
+            metrics.prompt_tokens.inc(self._prompt_tokens[event.choice])
+            metrics.cached_tokens.inc(event.cached_tokens)
+        metrics.completion_tokens.inc(tokens)
+
+
+async def _until_disconnect(work: Awaitable[None], receive: Receive) -> None:
+    """`work` runs in the caller's task, so it starts at once. A disconnect cancels it, by way of the timeout."""
+
+    def cancel_work(_: object) -> None:
+        if is_working:
+            connection.reschedule(0)
+
+    is_working = True
+    try:
+        async with asyncio.timeout(None) as connection:
+            # The body has been read, so the next message is the disconnect.
+            disconnect = asyncio.ensure_future(receive())
+            disconnect.add_done_callback(cancel_work)
+            await work
+    except TimeoutError:
+        if not connection.expired():
+            raise
+    finally:
+        is_working = False
+        disconnect.cancel()
+
+
+def _are_large(events: list[pb.GenerateEvent]) -> bool:
+    return any(size > INLINE_BYTES for size in accumulate(event.ByteSize() for event in events))

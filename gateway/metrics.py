@@ -13,9 +13,12 @@ class Metrics:
             "baton_gateway_requests", "Generation requests that have ended.", ["route", "outcome"], registry=registry
         )
         self.open_requests = Gauge("baton_gateway_open_requests", "Generation requests under way.", registry=registry)
-        self.tokens = Counter(
+        tokens = Counter(
             "baton_gateway_tokens", "Prompt, cached and completion tokens of replies.", ["kind"], registry=registry
         )
+        self.prompt_tokens = tokens.labels("prompt")
+        self.cached_tokens = tokens.labels("cached")
+        self.completion_tokens = tokens.labels("completion")
 
         def seconds(name: str, help: str, buckets: tuple[float, ...]) -> Histogram:
             return Histogram(f"baton_gateway_{name}_seconds", help, buckets=buckets, registry=registry)

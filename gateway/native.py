@@ -127,7 +127,7 @@ def translate(body: Any) -> Call:
     _check_batch(requests)
     is_batch = prompt not in shared or requests[0].sampling_params.n > 1
     reply = GenerateReply(requests, is_batch, fields.return_text_in_logprobs)
-    return Call.batch(requests, reply, fields.stream, SAMPLING_NAMES | names)
+    return Call.batch(requests, reply, fields.stream, SAMPLING_NAMES | names, fields.rid)
 
 
 def rid_to_abort(body: Any) -> str | None:

@@ -5,7 +5,9 @@ from array import array
 from bisect import bisect_right
 from collections.abc import Iterable, Sequence
 
-from baton.gateway.reply import FINISH_REASONS, Json, Reply, choice_ranges
+from msgspec import Raw
+
+from baton.gateway.reply import FINISH_REASONS, Json, Reply, choice_ranges, encoded
 from baton.proto import inference_pb2 as pb
 
 Row = tuple[float | None, int, str | None]
@@ -22,8 +24,8 @@ class GenerateReply(Reply):
         self._choices: dict[int, _Choice] = {}
         self._first_choices = [choices.start for choices in choice_ranges(requests)]
 
-    def whole(self, *events: pb.GenerateEvent) -> Json | list[Json]:
-        replies = [self._add(event) for event in events]
+    def whole(self, *events: pb.GenerateEvent) -> Raw | list[Raw]:
+        replies = [encoded(self._add(event)) for event in events]
         return replies if self._is_batch else replies[0]
 
     def chunks(self, event: pb.GenerateEvent) -> list[Json]:
@@ -48,8 +50,8 @@ class _Choice:
         self._text_in_logprobs = text_in_logprobs
         self._text = ""
         self._output_ids: list[int] = []
-        self._prompt_states: list[list[float]] = []
-        self._output_states: list[list[float]] = []
+        self._prompt_states: list[Raw] = []
+        self._output_states: list[Raw] = []
         self._meta: Json = {"id": accepted.rid, "finish_reason": None, "prompt_tokens": accepted.prompt_tokens}
         asked = {
             "token_logprobs": request.return_logprob,
@@ -98,9 +100,9 @@ class _Choice:
         return row.logprob if scored else None, row.token_id, row.text if self._text_in_logprobs else None
 
 
-def _rows(matrix: pb.Matrix) -> list[list[float]]:
+def _rows(matrix: pb.Matrix) -> list[Raw]:
     values, columns = array("f", matrix.data), matrix.columns
-    return [values[start : start + columns].tolist() for start in range(0, len(values), columns or 1)]
+    return [encoded(values[start : start + columns].tolist()) for start in range(0, len(values), columns or 1)]
 
 
 def _finish_reason(finish: pb.Finish) -> Json:

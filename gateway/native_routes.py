@@ -14,8 +14,7 @@ from baton.gateway import native, tokenize, views
 from baton.gateway.body import read_json
 from baton.gateway.errors import in_callers_terms, json_response
 from baton.gateway.fields import Fields, Name, Neutral
-from baton.gateway.generation import generation_route
-from baton.gateway.metrics import Metrics
+from baton.gateway.generation import Generations
 from baton.proto import inference_pb2 as pb
 from baton.proto.cluster_pb2 import ROLE_DECODE
 
@@ -35,10 +34,10 @@ class CloseSessionRequest(Fields):
     session_id: Name
 
 
-def routes(client: Client, metrics: Metrics, keys: Keys) -> list[Route]:
-    served = _NativeRoutes(client, keys)
+def routes(client: Client, generations: Generations, keys: Keys) -> list[Route]:
+    served = _NativeRoutes(client, generations, keys)
     return [
-        generation_route("/generate", native.translate, client, metrics),
+        generations.route("/generate", native.translate),
         Route("/abort_request", served.abort_request, methods=["POST"]),
         Route("/open_session", served.open_session, methods=["GET", "POST"]),
         Route("/close_session", served.close_session, methods=["GET", "POST"]),
@@ -53,14 +52,15 @@ def routes(client: Client, metrics: Metrics, keys: Keys) -> list[Route]:
 
 
 class _NativeRoutes:
-    def __init__(self, client: Client, keys: Keys) -> None:
+    def __init__(self, client: Client, generations: Generations, keys: Keys) -> None:
+        self._generations = generations
         self._client = client
         self._keys = keys
 
     async def abort_request(self, request: Request) -> Response:
         if rid := native.rid_to_abort(await read_json(request)):
-            return json_response({"aborted": await self._client.abort(rid)})
-        return json_response({"aborted": await self._client.abort_all(self._admin_key(request, "abort_all"))})
+            return json_response({"aborted": await self._generations.abort(rid)})
+        return json_response({"aborted": await self._generations.abort_all(self._admin_key(request, "abort_all"))})
 
     async def open_session(self, request: Request) -> Response:
         fields = OpenSessionRequest.parse(await read_json(request))

@@ -8,8 +8,8 @@ from typing import Any, ClassVar, Literal
 import msgspec
 
 from baton.cluster.errors import RequestError
-from baton.gateway.fields import ANY_OBJECT, Fields, Form, Int32, Int64, Name, Neutral, Sampling
-from baton.gateway.reply import DONE, FINISH_REASONS, Json, Reply, frames
+from baton.gateway.fields import ANY_OBJECT, Fields, Form, Int32, Int64, Name, Neutral, Sampling, either
+from baton.gateway.reply import DONE, FINISH_REASONS, Json, Reply, encoded, frames
 from baton.proto import inference_pb2 as pb
 
 
@@ -43,13 +43,15 @@ class ModelRequest(Sampling, kw_only=True):
     model: Name = ""
     stream: bool = False
     stream_options: dict[str, Any] = msgspec.field(default_factory=dict)
-    rid: Name = ""
-    cache_salt: Name = ""
+    rid: Name | None = None
+    request_id: Name | None = None
+    cache_salt: Name | None = None
+    extra_key: Name | None = None
     priority: Int32 = 0
     custom_logit_processor: Name = ""
 
     ignored: ClassVar[frozenset[str]] = frozenset(
-        {"user", "metadata", "safety_identifier", "service_tier"}
+        {"user", "metadata", "safety_identifier", "service_tier", "mm_processor_kwargs"}
         | {"prompt_cache_key", "prompt_cache_retention", "prompt_cache_options"}
     )
     unsupported: ClassVar[Neutral] = {
@@ -65,17 +67,17 @@ class ModelRequest(Sampling, kw_only=True):
     def generate_request(self, id_prefix: str, max_new_tokens: int | None) -> pb.GenerateRequest:
         # The reply's id is the rid, so that /abort_request takes it.
         request = pb.GenerateRequest(
-            rid=self.rid or id_prefix + secrets.token_hex(16),
+            rid=either(self, "rid", "request_id") or id_prefix + secrets.token_hex(16),
             model=self.model,
             sampling_params=self.sampling_params(max_new_tokens),
-            cache_salt=self.cache_salt,
+            cache_salt=either(self, "cache_salt", "extra_key"),
             priority=self.priority,
         )
         request.sampling_params.custom_logit_processor = self.custom_logit_processor
         return request
 
     def options(self) -> StreamOptions:
-        return StreamOptions.parse(self.stream_options, "stream_options")
+        return StreamOptions.parse(self.stream_options, "stream_options") if self.stream_options else StreamOptions()
 
 
 class OpenAIRequest(ModelRequest, kw_only=True):
@@ -165,7 +167,7 @@ class OpenAIReply(Reply):
         self._open(events[0].accepted, self.whole_object)
         for event in events:
             self._usage.add(event)
-        choices = [self.whole_choice(event, _finish_reason(event.finish)) for event in events]
+        choices = [encoded(self.whole_choice(event, _finish_reason(event.finish))) for event in events]
         return {**self._envelope, "choices": choices, "usage": self._usage.to_json()}
 
     def chunks(self, event: pb.GenerateEvent) -> list[Json]:

@@ -43,6 +43,11 @@ class Reply(ABC):
         return frames([failure]) + DONE if failure else DONE
 
 
+def encoded(value: Any) -> msgspec.Raw:
+    """For the parts of a large reply, which as Python objects would take ten times the memory and one long encoding."""
+    return msgspec.Raw(msgspec.json.encode(value))
+
+
 def frames(chunks: list[Json]) -> bytes:
     return b"".join([b"data: %b\n\n" % msgspec.json.encode(chunk) for chunk in chunks])
 
@@ -57,12 +62,15 @@ class Call:
     # The caller's names for the request's fields, where they differ.
     names: Mapping[str, str]
     rest_of_batch: Sequence[pb.GenerateRequest] = ()
+    # The id from which the requests' own were made, if any.
+    batch_rid: str = ""
 
     @classmethod
     def batch(
-        cls, requests: Sequence[pb.GenerateRequest], reply: Reply, stream: bool, names: Mapping[str, str]
+        cls, requests: Sequence[pb.GenerateRequest], reply: Reply, stream: bool, names: Mapping[str, str], rid: str
     ) -> Self:
-        return cls(requests[0], reply, stream, names, requests[1:])
+        """`rid` is the id that the caller has for the whole."""
+        return cls(requests[0], reply, stream, names, requests[1:], "" if rid == requests[0].rid else rid)
 
     @property
     def requests(self) -> list[pb.GenerateRequest]:

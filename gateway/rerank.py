@@ -81,7 +81,7 @@ def translate(body: Any, reply: type[Ranking] = Ranking) -> Call:
     ]
     for request, text in zip(requests, texts, strict=True):
         request.pair.second = text
-    return Call.batch(requests, reply(texts, fields.top_n, fields.return_documents), False, NAMES)
+    return fields.call(requests, reply(texts, fields.top_n, fields.return_documents), NAMES)
 
 
 def translate_cohere(body: Any) -> Call:

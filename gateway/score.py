@@ -41,4 +41,4 @@ def translate(body: Any) -> Call:
             raise RequestError("query and items must both be text, or both be token ids.", "items")
         request.ClearField("prompt")
         set_prompt(request, item if not query else item + query if fields.item_first else query + item, "items")
-    return Call.batch(requests, ScoreReply(), False, NAMES)
+    return fields.call(requests, ScoreReply(), NAMES)

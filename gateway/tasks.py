@@ -2,12 +2,13 @@
 
 import secrets
 from abc import abstractmethod
+from collections.abc import Mapping
 from typing import Any, ClassVar
 
 from baton.cluster.errors import RequestError
 from baton.gateway.batch import MAX_BATCH_CHOICES, copies
 from baton.gateway.fields import Fields, Int32, Name, Neutral
-from baton.gateway.reply import Json, Reply
+from baton.gateway.reply import Call, Json, Reply
 from baton.proto import inference_pb2 as pb
 
 
@@ -34,6 +35,9 @@ class TaskRequest(Fields, kw_only=True):
         for request, rid in zip(requests, self.rid, strict=True):
             request.rid = rid
         return requests
+
+    def call(self, requests: list[pb.GenerateRequest], reply: Reply, names: Mapping[str, str]) -> Call:
+        return Call.batch(requests, reply, False, names, self.rid if isinstance(self.rid, str) else "")
 
 
 class TaskReply(Reply):

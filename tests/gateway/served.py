@@ -16,6 +16,7 @@ from tests.client.scripted_router import scripted_router, until
 
 CHAT, COMPLETIONS, GENERATE = "/v1/chat/completions", "/v1/completions", "/generate"
 RESPONSES = "/v1/responses"
+ADMIN_KEY = "admin"
 BODIES = {
     CHAT: {"messages": [{"role": "user", "content": "hi"}]},
     COMPLETIONS: {"prompt": "hi"},
@@ -31,7 +32,7 @@ async def served_gateway():
         listener = listen("127.0.0.1", 0)
         port = listener.getsockname()[1]
         url = f"http://127.0.0.1:{port}"
-        server = HttpServer(Gateway(client, lambda: members, Keys()).app())
+        server = HttpServer(Gateway(client, lambda: members, Keys(admin_key=ADMIN_KEY)).app())
         serving = asyncio.create_task(server.serve([listener]))
         async with httpx.AsyncClient(base_url=url, trust_env=False, verify=False, timeout=30) as http:
 

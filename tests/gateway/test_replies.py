@@ -170,6 +170,14 @@ async def test_what_sglangs_and_vllms_clients_always_send_is_accepted(gateway):
     assert (await gateway.post(CHAT, guided_json=None, use_beam_search=False)).is_success
 
 
+async def test_what_frameworks_add_is_accepted_and_peers_names_are_honoured(gateway):
+    added = {"cache_control": {"type": "ephemeral"}, "provider_specific_fields": {"refusal": None}}
+    fields = {"request_id": "r", "extra_key": "s", "top_k": 40.0, "mm_processor_kwargs": {}}
+    assert (await gateway.post(CHAT, messages=[{"role": "user", "content": "hi", **added}], **fields)).is_success
+    request = gateway.router.last_request
+    assert (request.rid, request.cache_salt, request.sampling_params.top_k) == ("r", "s", 40)
+
+
 async def test_messages_are_normalised(gateway):
     messages = [
         {"role": "developer", "content": [{"type": "text", "text": "a"}, {"type": "text", "text": "b"}]},

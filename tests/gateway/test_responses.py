@@ -117,3 +117,9 @@ def test_text_between_two_calls_splits_neither():
     pieces = [{"arguments": "}"}, {"index": 1, "id": "b", "name": "f", "arguments": "[]"}]
     *_, last = reply.chunks(pb.GenerateEvent(text="and", tool_calls=pieces, finish={"reason": STOP}))
     assert [item.get("arguments") for item in last["response"]["output"]] == ["{}", None, "[]"]
+
+
+async def test_parallel_tool_calls_reaches_the_router_only_if_it_was_given(gateway):
+    for given in (None, True):
+        assert (await gateway.post(RESPONSES, parallel_tool_calls=given)).json()["parallel_tool_calls"] is True
+        assert gateway.router.last_request.chat.HasField("parallel_tool_calls") == bool(given)
