@@ -89,8 +89,8 @@ class SeenTokens:
     """The distinct tokens that a sequence's penalties apply to, each with the number of times it was output."""
 
     def __init__(self, sequence: Sequence) -> None:
-        # Only the repetition penalty looks at the prompt.
-        repetition = sequence.sampling.repetition_penalty not in (0, 1)
+        # Only the repetition penalty looks at the prompt, and one of embeddings has no tokens but placeholders.
+        repetition = sequence.sampling.repetition_penalty not in (0, 1) and not sequence.input_embeds
         prompt = dict.fromkeys(sequence.tokens[: sequence.prompt_length] if repetition else ())
         self._count_index = {token: 2 * entry + 1 for entry, token in enumerate(prompt)}
         # Token, count, token, count.

@@ -261,3 +261,10 @@ def test_a_step_with_no_rows_still_waits_for_earlier_work():
     torch.cuda._sleep(10**8)
     sampler.sample(logits, []).wait()
     assert torch.cuda.current_stream().query()
+
+
+def test_the_placeholders_of_an_embedded_prompt_are_not_penalised():
+    sampling = Sampling(repetition_penalty=3)
+    jobs = [Job(tokens=[0], prompt_length=1, sampling=sampling, input_embeds=embeds) for embeds in (b"", bytes(4))]
+    step = Sampler(2, "cpu").sample(torch.tensor([[2.0, 1.0]] * 2), [last_span(Sequence(job, now=0)) for job in jobs])
+    assert step.tokens.tolist() == [1, 0]
