@@ -1,5 +1,6 @@
 """Every feature at once, through the deaths of the prefill node, the decode node and the router in turn."""
 
+import copy
 import json
 import os
 import random
@@ -20,10 +21,18 @@ def alternate(logits, prompt, output, params):
     logits[len(output) % params["period"] :: params["period"]] -= 50
     return logits
 
+def spell(logits, prompt, output, params):
+    if (token := params.get(str(len(output)))) is not None:
+        logits[token] += 1000
+    return logits
+
 def brake(logits, prompt, output, params):
     time.sleep(0.05)
     return logits
 """
+BACKEND = byte_level_backend()
+# The first token that `write_model` adds. The closing marker is plain text.
+THINK = BACKEND.get_vocab_size()
 LONG = {"max_tokens": 300, "seed": 5, "temperature": 0.9}
 ENDLESS = LONG | {"ignore_eos": True}
 MESSAGES = [{"role": "user", "content": "the cat sat"}]
@@ -43,6 +52,18 @@ READOUTS = {
     "return_hidden_states": True,
 }
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
+FORM = {"response_format": {"type": "json_schema", "json_schema": {"name": "rows", "schema": ROWS}}}
+TOOLS = {"tools": [{"type": "function", "function": {"name": "paint", "parameters": ROWS}}], "tool_choice": "required"}
+
+
+def chat(reasoning_tokens=0):
+    asked = LONG | {"messages": MESSAGES, "max_tokens": 600}
+    if not reasoning_tokens:
+        return asked | {"logit_bias": {THINK: -100}}
+    script = [THINK, *map(BACKEND.token_to_id, "z" * reasoning_tokens + "</think>")]
+    return asked | {"custom_logit_processor": "spell", "custom_params": dict(enumerate(script))}
+
+
 STREAMS = {
     "choices": (COMPLETIONS, ENDLESS | {"prompt": [PROMPT, PROMPT[:40]], "n": 3, "logit_bias": {"70": 4}}),
     "echo": (COMPLETIONS, LONG | {"prompt": PROMPT, "echo": True, "logprobs": 2, "min_tokens": 299, "stop": "a"}),
@@ -51,25 +72,11 @@ STREAMS = {
         COMPLETIONS,
         ENDLESS | {"prompt": "a", "custom_logit_processor": "alternate", "custom_params": {"period": 3}},
     ),
-    "schema": (
-        CHAT,
-        LONG
-        | {
-            "messages": MESSAGES,
-            "max_tokens": 600,
-            "response_format": {"type": "json_schema", "json_schema": {"name": "rows", "schema": ROWS}},
-        },
-    ),
-    "tools": (
-        CHAT,
-        LONG
-        | {
-            "messages": MESSAGES,
-            "max_tokens": 600,
-            "tools": [{"type": "function", "function": {"name": "paint", "parameters": ROWS}}],
-            "tool_choice": "required",
-        },
-    ),
+    "schema": (CHAT, chat() | FORM),
+    "tools": (CHAT, chat() | TOOLS),
+    # The kills find one inside its reasoning, and the other past it.
+    "thinking": (CHAT, chat(reasoning_tokens=200) | FORM),
+    "thought": (CHAT, chat(reasoning_tokens=1) | TOOLS),
     "responses": ("/v1/responses", {"input": "the cat", "max_output_tokens": 300, "seed": 5, "ignore_eos": True}),
     "readouts": ("/generate", body(PROMPT, 200, seed=5, temperature=0.9) | READOUTS),
     "embeds": (
@@ -93,6 +100,7 @@ def retell(path, chunks):
     told = {}
     for choice in (choice for chunk in chunks for choice in chunk["choices"]):
         delta, own = choice.get("delta", {}), told.setdefault(choice["index"], [])
+        told.setdefault("reasoning", []).extend(delta.get("reasoning_content") or "")
         own += choice.get("text") or delta.get("content") or ""
         for call in delta.get("tool_calls") or ():
             own += (call["function"].get("name") or "") + call["function"].get("arguments", "")
@@ -131,12 +139,17 @@ class Run:
 
 @pytest.fixture
 def cluster(tmp_path):
-    backend = byte_level_backend()
-    write_model("qwen2", tmp_path, backend)
-    tiny_model("qwen2", tmp_path, vocab_size=320, eos_token_id=backend.token_to_id("</s>"))
+    write_model("qwen2", tmp_path, copy.deepcopy(BACKEND))
+    tiny_model("qwen2", tmp_path, vocab_size=320, eos_token_id=BACKEND.token_to_id("</s>"))
     (tmp_path / "steering.py").write_text(PROCESSORS)
-    flags = ["--deterministic", "--chunked-prefill-size=48", "--kv-tokens=16384", "--device=cpu"]
-    processors = "--logit-processors=alternate=steering:alternate,brake=steering:brake"
+    flags = [
+        "--deterministic",
+        "--chunked-prefill-size=48",
+        "--kv-tokens=16384",
+        "--device=cpu",
+        "--reasoning-parser=qwen3",
+    ]
+    processors = "--logit-processors=alternate=steering:alternate,spell=steering:spell,brake=steering:brake"
     with running_cluster(tmp_path, *flags, processors, env={"PYTHONPATH": str(tmp_path)}) as cluster:
         yield cluster
 
@@ -144,6 +157,9 @@ def cluster(tmp_path):
 def test_no_feature_notices_a_killed_node_or_router(cluster):
     right = Run(cluster, "calm").answers()
     assert "".join(right["regex"][0]).count("-forced-") > 10 and "".join(right["tools"][0]).startswith('paint{"rows"')
+    for name, length, answer in (("thinking", 200, '{"rows"'), ("thought", 1, 'paint{"rows"')):
+        assert right[name]["reasoning"] == ["z"] * length
+        assert "".join("".join(right[name][0]).split()).startswith(answer)
 
     # This stream slows every step, so that each kill finds all the others under way.
     brake = stream(cluster, body([1], 1500) | {"custom_logit_processor": "brake"})
