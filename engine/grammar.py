@@ -15,7 +15,8 @@ from llguidance import LLExecutor, LLMatcher, LLTokenizer
 from llguidance.numpy import fill_next_token_bitmask_par
 from numpy.typing import NDArray
 
-from baton.cluster.matchers import MAX_FORCED_TOKENS, error_line, new_matcher
+from baton.cluster.matchers import FORCES_TOO_MUCH, MAX_FORCED_TOKENS, error_line, new_matcher, without_forcing
+from baton.engine.forced_runs import Scout
 from baton.proto.node_pb2 import Job
 
 # Copies of a matcher share its automaton, which stays warm, but also its lock. So a grammar is compiled up to this
@@ -55,10 +56,11 @@ class GrammarGuide:
         # The matcher has consumed the history up to here, and then `_ahead`, which the grammar forces.
         self._length = job.prompt_length
         self._ahead: list[int] = []
+        self._scout: Scout | None = None
 
-    def start(self, vocabulary: Vocabulary, matcher: LLMatcher, tokens: "array[int]") -> None:
-        self._vocabulary, self._matcher = vocabulary, matcher
-        if len(tokens) == self._length:
+    def start(self, vocabulary: Vocabulary, matcher: LLMatcher, scout: Scout | None, tokens: "array[int]") -> None:
+        self._vocabulary, self._matcher, self._scout = vocabulary, matcher, scout
+        if len(tokens) == self._length:  # the router's trial has been here
             self._look_ahead()
         self._follow(tokens)
 
@@ -75,6 +77,12 @@ class GrammarGuide:
             return
         self._length = len(tokens)
         del self._ahead[: len(new)]
+        if self._scout:
+            self._scout.follow(new)
+            # Only a token that was not forced can lead into a new run.
+            if new[known:] and (fault := self._scout.fault()):
+                self.error = fault
+                return
         self._look_ahead()
 
     def _look_ahead(self) -> None:
@@ -82,7 +90,7 @@ class GrammarGuide:
         budget = JUMP_BUDGET_TOKENS
         while budget > 0 and len(self._ahead) < JUMP_BUDGET_TOKENS and (run := self._matcher.compute_ff_tokens()):
             if len(run) > MAX_FORCED_TOKENS:
-                self.error = f"the grammar forces more than {MAX_FORCED_TOKENS} tokens in a row"
+                self.error = f"the grammar {FORCES_TOO_MUCH}"
             token, (tokenizer, size, _) = run[0], self._vocabulary
             if tokenizer.is_special_token(token) and not self._matcher.validate_tokens([token]):
                 # Forced text that spells a special token comes back as that token, which is not text.
@@ -155,7 +163,7 @@ class Guides:
         self._threads = threads
         self._wake = wake
         self._compiler = ThreadPoolExecutor(1, "baton-grammar")
-        # The rest belongs to that thread. The vocabulary waits for the first grammar, so a start costs nothing.
+        # The rest belongs to that thread.
         self._vocabulary: Vocabulary | None = None
         self._matchers: OrderedDict[tuple[str, int], tuple[LLMatcher, int]] = OrderedDict()
         self._started = 0
@@ -173,10 +181,13 @@ class Guides:
                 self._vocabulary = Vocabulary(self._load_tokenizer(), self._vocab_size, LLExecutor(self._threads))
             self._started += 1
             guide.lane = self._started % LANES
-            matcher = self._matcher(self._vocabulary.tokenizer, job.sampling.grammar.source, guide.lane)
+            tokenizer, source = self._vocabulary.tokenizer, job.sampling.grammar.source
+            matcher, scout = self._matcher(tokenizer, source, guide.lane), None
+            if unforced := without_forcing(source):
+                scout = Scout(tokenizer, self._matcher(tokenizer, unforced, guide.lane))
             if matcher.is_error():
                 guide.error = f"the grammar does not compile: {error_line(matcher)}"
-            guide.start(self._vocabulary, matcher, array("i", job.tokens))
+            guide.start(self._vocabulary, matcher, scout, array("i", job.tokens))
         except BaseException as error:  # a panic in Rust is no Exception, and the job must not wait for ever
             guide.error = f"this node cannot run grammars: {error}"
         guide.ready = True

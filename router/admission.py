@@ -16,7 +16,9 @@ from baton.proto import inference_pb2 as pb
 from baton.proto.cluster_pb2 import ROLE_DECODE, ROLE_PREFILL
 from baton.router.choice import Choice
 from baton.router.dispatcher import Dispatcher
+from baton.router.grammar import UntriedGrammar
 from baton.router.intake import Intake, Prepared
+from baton.router.journal import Held, Journal
 from baton.router.limits import Limits
 from baton.router.open_request import OpenRequest
 from baton.router.pool import Pool
@@ -28,7 +30,7 @@ INLINE_BYTES = 2048
 INLINE_TOKEN_IDS = 16384
 # Few, since tokenising takes a hundred times a text's size in memory.
 TOKENIZER_THREADS = 4
-# Apart from those, so that a run of slow grammars holds up no other prompt.
+# Apart from those, so that a run of slow grammars holds up only other grammars that are new.
 GRAMMAR_THREADS = 2
 LIMITS_POLL_S = 0.1
 # A resumed request was admitted once, so it gets room beyond the queue's limit, though not without end.
@@ -88,11 +90,19 @@ class Admission:
             return request
         self.open[request.rid] = request
         self._open_choices[request.generates] += len(request.indices)
-        timeout_s = start.timeout_s if start.timeout_s > 0 else math.inf
-        pending = self._pending[request] = [asyncio.create_task(self._prepare(request, message, timeout_s))]
+        arrived, timeout_s = time.monotonic(), start.timeout_s if start.timeout_s > 0 else math.inf
+        times = arrived, arrived + timeout_s
+        pending = self._pending[request] = []
         if timeout_s < math.inf:
             late = RequestError("the request's deadline has passed", code=pb.ERROR_CODE_DEADLINE_EXCEEDED)
             pending.append(asyncio.get_running_loop().call_later(timeout_s, request.on_error, late))
+        if not (_is_quick(message) and (limits := self._limits_for(request.generates))):
+            pending.append(asyncio.create_task(self._prepare(request, message, times)))
+            return request
+        try:
+            self._run(request, message, limits, None, *self._read(request, message, limits, None, times))
+        except Exception as error:
+            _refuse(request, error)
         return request
 
     def abort(self, rid: str | None) -> int:
@@ -161,28 +171,22 @@ class Admission:
         reported = pool.waiting()
         return max(beyond_slots, reported + count if reported else 0)
 
-    async def _prepare(self, request: OpenRequest, message: pb.GenerateRequest, timeout_s: float) -> None:
-        arrived = time.monotonic()
+    async def _prepare(self, request: OpenRequest, message: pb.GenerateRequest, times: tuple[float, float]) -> None:
+        arrived = times[0]
         try:
             history = self.sessions.history(message, arrived) if message.HasField("session_params") else None
             while (limits := self._limits_for(request.generates)) is None:
                 if time.monotonic() - arrived >= self._node_wait_s:
                     raise self._dispatcher.no_node_error(request.generates)
                 await asyncio.sleep(LIMITS_POLL_S)
-            read = partial(self._read, request, message, limits, history, (arrived, arrived + timeout_s))
-            if message.sampling_params.HasField("grammar") or message.chat.tools:
-                prepared, choices = await asyncio.wrap_future(self._grammar_threads.submit(read))
-            else:
-                prepared, choices = read() if history is None and _is_quick(message) else await self.in_thread(read)
-            request.plan_events(message, prepared.job, self.intake, limits.hidden_size, self._report_thread)
-            if history:
-                self._join_session(request, message, history, choices[0])
-            request.run(prepared.accepted, choices)
-        except RequestError as error:
-            request.on_error(error)
-        except Exception:
-            log.exception("request %r could not be prepared", request.rid)
-            request.on_error(RequestError("the router could not prepare the request", code=pb.ERROR_CODE_INTERNAL))
+            read = partial(self._read, request, message, limits, history, times)
+            try:
+                prepared, choices = await self.in_thread(read)
+            except UntriedGrammar:
+                prepared, choices = await asyncio.wrap_future(self._grammar_threads.submit(read, may_try_grammar=True))
+            self._run(request, message, limits, history, prepared, choices)
+        except Exception as error:
+            _refuse(request, error)
 
     def _read(
         self,
@@ -191,18 +195,38 @@ class Admission:
         limits: Limits,
         history: History | None,
         times: tuple[float, float],
+        may_try_grammar: bool = False,
     ) -> tuple[Prepared, list[Choice]]:
-        prepared = self.intake.prepare_checked(message, limits, history)
+        prepared = self.intake.prepare_checked(message, limits, history, may_try_grammar)
         return prepared, request.build_choices(message, prepared, self.intake, times)
 
-    def _join_session(
-        self, request: OpenRequest, message: pb.GenerateRequest, history: History, choice: Choice
+    def _run(
+        self,
+        request: OpenRequest,
+        message: pb.GenerateRequest,
+        limits: Limits,
+        history: History | None,
+        prepared: Prepared,
+        choices: list[Choice],
     ) -> None:
-        turn = self.sessions.begin(history, message, choice.journal.job, request.abort)
-        choice.journal.affinity = history.session.affinity
-        request.keep_tokens(
-            turn.start, lambda tokens: self.sessions.end(history.session, turn, tokens, time.monotonic())
-        )
+        request.plan_events(message, prepared.job, self.intake, limits.hidden_size, self._report_thread)
+        if history:
+            self._join_session(request, message, history, choices[0].journal)
+        request.run(prepared.accepted, choices)
+
+    def _join_session(
+        self, request: OpenRequest, message: pb.GenerateRequest, history: History, journal: Journal
+    ) -> None:
+        turn = self.sessions.begin(history, message, journal.job, request.abort)
+        journal.affinity = history.session.affinity
+        if history.parent and history.tokens:
+            journal.held = Held(history.parent.home_id, len(history.tokens))
+
+        def end(tokens: list[int] | None) -> None:
+            turn.home_id = journal.home_id
+            self.sessions.end(history.session, turn, tokens, time.monotonic())
+
+        request.keep_tokens(turn.start, end)
 
     def _forget(self, on_end: Callable[[int], object], request: OpenRequest) -> None:
         if self.open.get(request.rid) is request:
@@ -213,10 +237,17 @@ class Admission:
         on_end(request.tag)
 
 
+def _refuse(request: OpenRequest, error: Exception) -> None:
+    if not isinstance(error, RequestError):
+        log.error("request %r could not be prepared", request.rid, exc_info=error)
+        error = RequestError("the router could not prepare the request", code=pb.ERROR_CODE_INTERNAL)
+    request.on_error(error)
+
+
 def _is_quick(message: pb.GenerateRequest) -> bool:
     params = message.sampling_params
-    if params.n > 1 or params.logit_bias:
+    if params.n > 1 or params.logit_bias or params.HasField("grammar") or message.HasField("session_params"):
         return False
     if message.HasField("input_ids") and not message.HasField("resume"):
         return len(message.input_ids.ids) <= INLINE_TOKEN_IDS
-    return not message.HasField("input_embeds") and message.ByteSize() <= INLINE_BYTES
+    return not (message.HasField("input_embeds") or message.chat.tools) and message.ByteSize() <= INLINE_BYTES

@@ -15,7 +15,7 @@ from baton.cluster.errors import RequestError
 from baton.proto import inference_pb2 as pb
 from baton.proto.cluster_pb2 import ROLE_DECODE, ROLE_PREFILL, STATE_READY, Member
 from baton.proto.node_pb2 import Failure, NodeFrame, Output
-from baton.router.journal import Affinity, Journal, Siblings
+from baton.router.journal import Affinity, Held, Journal, Siblings
 from baton.router.node_view import NodeLink, NodeView
 from baton.router.placement import Fleet, Placement
 
@@ -23,6 +23,8 @@ from baton.router.placement import Fleet, Placement
 MAX_NODES_LOST = 5
 # One bad link can fail many attempts and harm no node, so those get more room.
 MAX_FAILED_ATTEMPTS = 20
+# A decode node computes this many new tokens after those that it holds. More would hold up its streams.
+MAX_TOKENS_IN_PLACE = 512
 
 log = logging.getLogger(__name__)
 
@@ -126,7 +128,7 @@ class Dispatcher:
             placement.computer.has_computed(attempt.id)
             # A decode node adopts no pages for a reply that ends with its first token.
             if node_id == placement.runner.id and not (placement.prefill and output.finish):
-                home = placement.runner
+                home, journal.home_id = placement.runner, node_id
             if placement.prefill and node_id == placement.runner.id:
                 # The hand-off is over, and the prefill node's fate no longer matters.
                 placement.prefill.drop_attempt(attempt.id)
@@ -235,14 +237,29 @@ class Dispatcher:
                 siblings.waiting.append(journal)
                 return True
             siblings.leader = journal
+        is_first = journal.last_placement is None
+        if is_first and journal.held and self._continue_in_place(journal, journal.held, now):
+            return True
         if (placement := self._choose(journal, now)) is None:
             return False
-        is_first = journal.last_placement is None
         self._begin(journal, placement, len(journal.job.tokens), now)
         self.counts["local_prefills"] += placement.computer.member.role == ROLE_DECODE
         if is_first:
             journal.listener.on_placed()
         return True
+
+    def _continue_in_place(self, journal: Journal, held: Held, now: float) -> bool:
+        """A prefill node would first have to compute the earlier replies, which only the decode node has seen."""
+        job = journal.job
+        length, readout = len(job.tokens), job.readout
+        # What is reported on is computed again.
+        new_tokens = length - (0 if readout.hidden_states else min(held.tokens, readout.logprobs_from or length))
+        if new_tokens > MAX_TOKENS_IN_PLACE:
+            return False
+        if placement := self.fleet.place_on(held.node_id, length, job.max_length, job.sampling.processor):
+            self._begin(journal, placement, new_tokens, now)
+            journal.listener.on_placed()
+        return placement is not None
 
     def _begin(self, journal: Journal, placement: Placement, uncached_tokens: int, now: float) -> None:
         job = journal.begin(self._new_attempt_id(), placement, now)

@@ -2,23 +2,30 @@
 
 import json
 import re
-from functools import lru_cache
+import threading
+from collections import OrderedDict
+from hashlib import sha256
 from typing import Any
 
 from llguidance import regex_to_lark
 
 from baton.cluster.errors import RequestError
+from baton.cluster.matchers import MAX_FORCED_TOKENS, grammar_source
 from baton.proto import inference_pb2 as pb
 from baton.router.gbnf import gbnf_to_lark, is_gbnf, lark_literal
 from baton.router.grammar_trial import Trials
 from baton.router.tokenizer import Tokenizer
 
 MAX_GRAMMAR_BYTES = 2**19
-CACHED_GRAMMARS = 128
+CACHED_VERDICTS = 4096
 # All that may stand between two parts of a JSON text: enough to indent, and nothing to loop on.
 JSON_WHITESPACE = r"\x20|\n[\x20\t]{0,32}"
 # Options of a Lark rule that would need the sampler's help, or tokens taken back.
 UNHONOURED_OPTION = re.compile(r"^[ \t]*[\w?!-]+[ \t]*\[[^]\n]*\b(temperature|stop)[ \t]*=", re.MULTILINE)
+
+
+class UntriedGrammar(Exception):
+    """The grammar needs a trial, for which the caller would not wait."""
 
 
 def json_rule(schema: str | dict[str, Any] | bool, field: str = "json_schema") -> str:
@@ -41,10 +48,17 @@ class Grammars:
     def __init__(self, tokenizer: Tokenizer, vocab_size: int) -> None:
         self._added_tokens = tokenizer.added_tokens
         self._trials = Trials(tokenizer.backend_json, tokenizer.eos_token_id, vocab_size)
-        self._fault = lru_cache(CACHED_GRAMMARS)(self._trials.fault)
+        # By the source's digest, the least recently used first.
+        self._faults: OrderedDict[bytes, str] = OrderedDict()
+        self._lock = threading.Lock()
 
     def compile(
-        self, params: pb.SamplingParams, lark: str | None = None, after: str = "", opener: str = ""
+        self,
+        params: pb.SamplingParams,
+        lark: str | None = None,
+        after: str = "",
+        opener: str = "",
+        may_try: bool = True,
     ) -> str | None:
         """A `Grammar.source`, or None if nothing constrains the reply. `lark`, for tools, replaces the params' own.
 
@@ -61,15 +75,29 @@ class Grammars:
             text = getattr(params, field)
         if (size := len(text.encode(errors="replace"))) > MAX_GRAMMAR_BYTES:
             raise RequestError(f"{field} has {size} bytes, and may have {MAX_GRAMMAR_BYTES}", field)
-        grammars = [{"name": "reply", "lark_grammar": _to_lark(field, text)}]
-        source = json.dumps({"grammars": grammars})
-        fault = self._fault(source)  # alone first, since a trial would not get past the reasoning
+        larks = {"reply": _to_lark(field, text)}
+        may_force_long = field in ("regex", "ebnf") or _may_force_long(larks["reply"])
+        source = grammar_source(larks, may_force_long)
+        fault = self._fault(source, may_try)  # alone first, since a trial would not get past the reasoning
         if after and not fault:
-            source = json.dumps({"grammars": [{"lark_grammar": self._reasoning_first(after, opener)}, *grammars]})
-            fault = self._fault(source)
+            source = grammar_source({"whole": self._reasoning_first(after, opener)} | larks, may_force_long)
+            fault = self._fault(source, may_try)
         if fault:
             raise RequestError(f"{field} cannot be enforced: {fault}", field)
         return source
+
+    def _fault(self, source: str, may_try: bool) -> str:
+        key = sha256(source.encode()).digest()
+        if (fault := self._faults.get(key)) is None:
+            if not may_try:
+                raise UntriedGrammar
+            fault = self._trials.fault(source)
+        with self._lock:
+            self._faults[key] = fault
+            self._faults.move_to_end(key)
+            if len(self._faults) > CACHED_VERDICTS:
+                self._faults.popitem(last=False)
+        return fault
 
     def _reasoning_first(self, after: str, opener: str) -> str:
         added = self._added_tokens
@@ -81,6 +109,12 @@ class Grammars:
         if opener:
             reasoning = f"({f'<[{added[opener]}]>' if opener in added else lark_literal(opener)} {reasoning})?"
         return f"start: {reasoning} @reply\n{thought}\nTEXT: /(?s:.*)/"
+
+
+def _may_force_long(lark: str) -> bool:
+    """For JSON, where whitespace is a choice after every string, or a list. Only a pattern or a long literal can."""
+    literals = re.sub(r"\\.", "_", lark).split('"')
+    return '"pattern' in lark or max(map(len, literals)) > MAX_FORCED_TOKENS
 
 
 def _to_lark(field: str, text: str) -> str:

@@ -20,7 +20,14 @@ from typing import Any
 from llguidance import LLTokenizer
 
 from baton.cluster.errors import RequestError
-from baton.cluster.matchers import MAX_FORCED_TOKENS, error_line, matcher_tokenizer, new_matcher
+from baton.cluster.matchers import (
+    FORCES_TOO_MUCH,
+    MAX_FORCED_BYTES,
+    MAX_FORCED_TOKENS,
+    error_line,
+    matcher_tokenizer,
+    new_matcher,
+)
 from baton.proto.inference_pb2 import ERROR_CODE_INTERNAL
 
 TRIAL_CPU_S = 2.0
@@ -69,8 +76,8 @@ def try_grammar(tokenizer: LLTokenizer, vocab_size: int, source: str) -> str:
     """Compiles it, and writes the start of one reply."""
     matcher, rng = new_matcher(tokenizer, source), random.Random(0)
     for step in range(TRIAL_STEPS):
-        if len(matcher.compute_ff_tokens()) > MAX_FORCED_TOKENS:
-            return f"it forces more than {MAX_FORCED_TOKENS} tokens in a row"
+        if len(matcher.compute_ff_bytes()) > MAX_FORCED_BYTES or len(matcher.compute_ff_tokens()) > MAX_FORCED_TOKENS:
+            return f"it {FORCES_TOO_MUCH}"
         allowed = bytearray(matcher.compute_logit_bias().translate(b"\0" + b"\1" * 255))
         if matcher.is_error():
             # Past the start, a dead end may be one that a model would never walk into.

@@ -88,14 +88,15 @@ class Intake:
         self.check(request)
         return self.prepare_checked(request, limits)
 
-    def prepare_checked(self, request: pb.GenerateRequest, limits: Limits, history: History | None = None) -> Prepared:
-        """The same, for a request that has passed `check`."""
+    def prepare_checked(
+        self, request: pb.GenerateRequest, limits: Limits, history: History | None = None, may_try_grammar: bool = True
+    ) -> Prepared:
+        """The same, for a request that has passed `check`. Unless `may_try_grammar`, it can raise UntriedGrammar."""
         prompt = self._prompts.read(request, limits, history.tokens if history else ())
         length = len(prompt.tokens)
         session_room = history.room_tokens + len(history.tokens) - length if history else sys.maxsize
         accepted = self._accept(request, length, limits, session_room)
         job = Job(
-            tokens=prompt.tokens,
             prompt_length=length,
             max_length=length + accepted.max_new_tokens,
             sampling=resolve_sampling(request, self._defaults, accepted.seed, limits.vocab_size),
@@ -103,10 +104,12 @@ class Intake:
             priority=request.priority,
             second_segment=prompt.second_segment,
         )
+        prompt.copy_to(job)
         if embeds := request.input_embeds.data:
             job.input_embeds, job.cache_namespace = embeds, embeds_namespace(request.cache_salt, embeds)
         add_extras(job.sampling, request, limits, accepted.max_new_tokens)
-        self._add_ending(job, request, prompt.chat, limits.vocab_size)
+        grammar = self._compile_grammar(request.sampling_params, prompt.chat, limits.vocab_size, may_try_grammar)
+        self._add_ending(job, request.sampling_params, prompt.chat, grammar, limits.vocab_size)
         _add_readout(job, request)
         self.pooler.apply(request, job, limits.vocab_size)
         check_sizes(request, job, limits.hidden_size)
@@ -198,14 +201,15 @@ class Intake:
             rid=rid, model=self._model_name, seed=seed, prompt_tokens=length, max_new_tokens=max_new_tokens
         )
 
-    def _add_ending(self, job: Job, request: pb.GenerateRequest, chat: ChatPrompt | None, vocab_size: int) -> None:
-        """The stop tokens, and the grammar, which ends with one of them."""
-        params = request.sampling_params
+    def _add_ending(
+        self, job: Job, params: pb.SamplingParams, chat: ChatPrompt | None, source: str | None, vocab_size: int
+    ) -> None:
+        """The stop tokens, and the grammar's `source`, which ends with one of them."""
         check_token_ids("stop_token_ids", params.stop_token_ids, vocab_size)
         stop_tokens = set(params.stop_token_ids)
         end_tokens = self._end_tokens.union(chat.stop_token_ids) if chat else self._end_tokens
         end_tokens = {token for token in end_tokens if 0 <= token < vocab_size}
-        if source := self._compile_grammar(params, chat, vocab_size):
+        if source:
             if not end_tokens:
                 field = params.WhichOneof("grammar") or "tools"
                 raise RequestError(f"this model has no end-of-sequence token, so it cannot follow {field}", field)
@@ -220,15 +224,17 @@ class Intake:
             raise RequestError("min_new_tokens needs a token that is not among stop_token_ids", "min_new_tokens")
         job.stop_token_ids.extend(sorted(stop_tokens))
 
-    def _compile_grammar(self, params: pb.SamplingParams, chat: ChatPrompt | None, vocab_size: int) -> str | None:
+    def _compile_grammar(
+        self, params: pb.SamplingParams, chat: ChatPrompt | None, vocab_size: int, may_try: bool
+    ) -> str | None:
         lark = tool_grammar(chat, params) if chat else None
         if lark is None and not params.HasField("grammar"):
             return None
         if (grammars := self._grammars.get(vocab_size)) is None:
             grammars = self._grammars.setdefault(vocab_size, Grammars(self._need_tokenizer(), vocab_size))
         if chat is None:
-            return grammars.compile(params)
-        return grammars.compile(params, lark, chat.reasoning_end, chat.reasoning_start)
+            return grammars.compile(params, may_try=may_try)
+        return grammars.compile(params, lark, chat.reasoning_end, chat.reasoning_start, may_try)
 
 
 def _add_readout(job: Job, request: pb.GenerateRequest) -> None:

@@ -8,6 +8,8 @@ MIB = 2**20
 # Both leave room in a 64 MiB message for the small things that share it.
 MAX_JOB_BYTES = 48 * MIB
 MAX_REPORT_BYTES = 48 * MIB
+# Each logprob is a message of its own, and serialising this many holds the event loop for a tenth of a second.
+MAX_LOGPROBS_BYTES = 16 * MIB
 # Each choice has a copy of the job.
 MAX_COPIES_BYTES = 128 * MIB
 # What a caller that does not read can leave waiting.
@@ -44,6 +46,8 @@ def check_sizes(request: pb.GenerateRequest, job: Job, hidden_size: int) -> None
     if sizes := report_bytes(request, job, hidden_size):
         what = f"what {' and '.join(sizes)} would return for {choices} x {job.prompt_length} prompt tokens"
         _check(what, choices * sum(sizes.values()), MAX_REPORT_BYTES, max(sizes, key=sizes.__getitem__))
+        what = f"the logprobs of {choices} x {job.prompt_length - request.logprob_start_len} prompt tokens"
+        _check(what, choices * sizes.get("logprob_start_len", 0), MAX_LOGPROBS_BYTES, "logprob_start_len")
     if request.return_hidden_states or request.token_ids_logprob:
         count = choices * (job.max_length - job.prompt_length)
         what = f"the hidden states and logprobs of {count} new tokens (max_new_tokens)"

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from baton.cluster.errors import RequestError
 from baton.proto.cluster_pb2 import Role
@@ -42,6 +42,13 @@ class Affinity:
             self.visited.add(node.id)
 
 
+class Held(NamedTuple):
+    """A node that has had the KV of a prompt's first tokens."""
+
+    node_id: str
+    tokens: int
+
+
 @dataclass
 class Siblings:
     """The choices of one prompt. While the leader brings the prompt's pages to a node, others that need one wait."""
@@ -62,6 +69,9 @@ class Journal:
         self.arrived = arrived
         self.deadline = deadline
         self.affinity = affinity
+        # What an earlier request left for this one, and the id of the latest node to get this one's KV.
+        self.held: Held | None = None
+        self.home_id = ""
         self.siblings: Siblings | None = None
         self.attempt: Attempt | None = None
         self.last_placement: Placement | None = None

@@ -9,7 +9,7 @@ from baton.cluster.errors import RequestError
 from baton.proto import inference_pb2 as pb
 
 # Up to here, a loop is quicker than a call into numpy.
-FEW_TOKENS = 512
+FEW_TOKENS = 64
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ import grpc
 
 from baton.cluster.channels import open_channel
 from baton.cluster.membership import Membership
-from baton.cluster.outgoing import BYTES_PER_WEIGHT, Outgoing
+from baton.cluster.outgoing import BYTES_PER_WEIGHT, MESSAGE_WEIGHT, Outgoing
 from baton.cluster.secret import Handshake
 from baton.cluster.tls import MutualTls
 from baton.proto.cluster_pb2 import ROLE_DECODE, ROLE_PREFILL
@@ -27,7 +27,10 @@ class _Link:
         self.frames = Outgoing(RouterFrame)
 
     def submit(self, job: Job) -> None:
-        self.frames.message(max(len(job.tokens), job.ByteSize() // BYTES_PER_WEIGHT)).jobs.add().CopyFrom(job)
+        weight = len(job.tokens)
+        if weight < MESSAGE_WEIGHT:  # or it ends its message anyway, and sizing it costs as much as serialising it
+            weight = max(weight, job.ByteSize() // BYTES_PER_WEIGHT)
+        self.frames.message(weight).jobs.add().CopyFrom(job)
 
     def cancel(self, attempt: int) -> None:
         self.frames.message().cancels.append(attempt)

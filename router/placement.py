@@ -148,6 +148,13 @@ class Fleet:
                 break
         return next((Placement(node) for node in decodes if _computes_alone(node)), None)
 
+    def place_on(self, node_id: str, length: int, max_length: int, processor: str) -> Placement | None:
+        """On this decode node alone, if it is ready, may compute prompts and has room."""
+        node = self.nodes.get(node_id)
+        if node is None or node not in self.pool(ROLE_DECODE) or not _computes_alone(node):
+            return None
+        return Placement(node) if node.can_serve(max_length, processor) and node.has_room(length) else None
+
     def mismatches(self) -> Iterator[str]:
         """Why some ready nodes get no work."""
         served = self.served()

@@ -8,6 +8,7 @@ import numpy as np
 
 from baton.cluster.errors import RequestError
 from baton.proto import inference_pb2 as pb
+from baton.proto.node_pb2 import Job
 from baton.router.chat import ChatPrompt
 from baton.router.checks import MAX_SALT_CHARACTERS, prompt_field
 from baton.router.limits import Limits, check_token_ids, too_long
@@ -15,12 +16,24 @@ from baton.router.tokenizer import Tokenizer
 
 # Far above any real embedding, and within float16.
 MAX_EMBEDDED_NUMBER = 1e4
+# How protobuf opens the packed list `Job.tokens`.
+JOB_TOKENS_TAG = bytes([Job.TOKENS_FIELD_NUMBER << 3 | 2])
 
 
 class Prompt(NamedTuple):
     tokens: Sequence[int]
     chat: ChatPrompt | None = None
     second_segment: int = 0
+    # The message that holds just these tokens, if there is one.
+    packed: pb.TokenIds | None = None
+
+    def copy_to(self, job: Job) -> None:
+        if self.packed is None:
+            job.tokens.extend(self.tokens)
+            return
+        # The same bytes under the job's tag, which spares a Python object for each id.
+        self.packed.DiscardUnknownFields()  # or they would become other fields of the job
+        job.MergeFromString(JOB_TOKENS_TAG + self.packed.SerializeToString()[1:])
 
 
 class PromptReader:
@@ -40,6 +53,8 @@ class PromptReader:
         if field == "input_ids":
             ids = request.input_ids.ids
             check_token_ids(field, ids, limits.vocab_size)
+            if not earlier and ids:
+                return Prompt(ids, packed=request.input_ids)
             # A list is much quicker to copy from, but one that will be refused is not worth its memory.
             prompt = Prompt(ids[:] if len(ids) <= limits.max_length else ids)
         elif field == "input_embeds":

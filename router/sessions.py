@@ -37,6 +37,8 @@ class Turn:
     length: int
     # Set while it runs.
     abort: Callable[[], None] | None
+    # The id of the node that had its KV at the end.
+    home_id: str = ""
     tokens: "array[int]" = field(default_factory=lambda: array("I"))
     children: "list[Turn]" = field(default_factory=list)
 

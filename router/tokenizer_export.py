@@ -2,14 +2,23 @@
 
 tokenizer.json alone is not the answer: Transformers rebuilds many tokenizers from their class and their config, with
 other pre-tokenizers and special tokens. Asking in a child keeps torch and Transformers out of the router's memory.
+The answer takes seconds, so it is cached for the next start.
 """
 
+import hashlib
 import json
+import os
 import sys
+from contextlib import suppress
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any, TypedDict
 
 from baton.cluster.process import follow_parent
+
+CACHE_FOLDER = "baton/tokenizers-v1"
+# Every kind of file that Transformers may read for a tokenizer.
+READ_FILES = ("*.json", "*.txt", "*.model*", "*.jinja", "*.tiktoken", "additional_chat_templates/*")
 
 
 class TokenizerExport(TypedDict):
@@ -34,15 +43,35 @@ def export_tokenizer(folder: str | Path) -> TokenizerExport:
     )
 
 
+def cached_export(folder: Path) -> str:
+    """As JSON. A cache that is damaged or cannot be written only costs the time."""
+    path = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", CACHE_FOLDER, f"{_cache_key(folder)}.json")
+    with suppress(OSError, ValueError):
+        json.loads(text := path.read_text())  # no part of a JSON object is one
+        return text
+    text = json.dumps(export_tokenizer(folder))
+    with suppress(OSError):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        draft = path.with_suffix(f".{os.getpid()}")
+        draft.write_text(text)
+        draft.replace(path)
+    return text
+
+
+def _cache_key(folder: Path) -> str:
+    files = {Path(__file__), *(path for pattern in READ_FILES for path in folder.glob(pattern) if path.is_file())}
+    digests = sorted((path.name, hashlib.sha256(path.read_bytes()).hexdigest()) for path in files)
+    return hashlib.sha256(repr((version("transformers"), version("tokenizers"), digests)).encode()).hexdigest()
+
+
 def main() -> None:
     follow_parent()
     # Transformers imports torch wherever it finds it, which takes longer than all the rest.
     sys.modules["torch"] = None  # type: ignore[assignment]
     try:
-        export = export_tokenizer(sys.argv[1])
+        sys.stdout.write(cached_export(Path(sys.argv[1])))
     except Exception as error:  # the tokenizers library raises plain Exception
         sys.exit(" ".join(f"{type(error).__name__}: {error}".split()))
-    json.dump(export, sys.stdout)
 
 
 if __name__ == "__main__":

@@ -108,7 +108,7 @@ def test_a_session_branches_as_if_each_whole_history_were_sent(tiny_cluster):
     for turn in ([5, 6], [7]):
         follow_up = body(turn, 4) | {"session_params": {"id": session_id, "rid": first["meta_info"]["id"]}}
         reply = generate(tiny_cluster, follow_up)
-        assert reply["meta_info"]["cached_tokens"] >= 32
+        assert reply["meta_info"]["cached_tokens"] == 48  # the reply's page too
         assert exact(reply) == exact(generate(tiny_cluster, body(opening + first["output_ids"] + turn, 4)))
     assert post(tiny_cluster, "/close_session", {"session_id": session_id}).status_code == 200
     for path, payload in (("/generate", follow_up), ("/close_session", {"session_id": session_id})):

@@ -186,6 +186,23 @@ def test_a_grammar_that_fails_on_a_node_fails_its_own_row(model):
     assert sequences[2].guide.forced(array("i", [*PROMPT, q, x, q])) == []
 
 
+@pytest.mark.parametrize(
+    "grammar",
+    [
+        {"ebnf": 'start: /[qz]{12}/ /x+/ "x"'},  # has no end
+        {"regex": "[qz]{12}(x{1000}){1000}"},
+        {"json_schema": '{"type": "string", "pattern": "^[qz]{12}(x{1000}){1000}$"}'},
+    ],
+)
+def test_a_huge_forced_run_that_the_trial_missed_is_never_followed(model, grammar):
+    opening = '"' * ("json_schema" in grammar) + "q" * 11
+    sequence = model.sequence(model.compile(**grammar), [*map(model.backend.token_to_id, opening)])
+    assert not sequence.guide.error
+    sequence.guide._matcher = SimpleNamespace(consume_tokens=lambda _: True)  # a failure must not hang the tests
+    sequence.tokens.append(model.backend.token_to_id("z"))
+    assert sequence.guide.forced(sequence.tokens) == [] and "forces more than" in sequence.guide.error
+
+
 def test_regexes_and_choices_give_texts_that_match(model):
     pattern, choices = r'^\w{2,4}/"\d\.\n(é|日本)+?$', ["yes", "yes, but", "", 'a"\\\n\x7f', "日本語"]
     by_regex, by_choice = model.compile(regex=pattern), model.compile(choices=Choices(texts=choices))

@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import threading
 
 import pytest
 
@@ -12,6 +13,7 @@ from baton.proto.node_pb2 import Failure, Flushed, Output
 from baton.router.admission import Admission
 from baton.router.dispatcher import Dispatcher
 from baton.router.flushes import Flushes
+from baton.router.grammar_trial import Trials
 from baton.router.placement import Fleet
 from tests.router.test_dispatcher import FakeNode
 from tests.router.test_intake import request
@@ -186,10 +188,44 @@ async def test_a_session_stays_with_its_nodes_and_tells_them_of_its_end(router):
     idle = Node(router, "p2"), Node(router, "d2")
     second = await router.start(session_params={"id": "s", "rid": "a"})
     job = decode.jobs[-1]
-    assert (job.prefill.id, job.tokens) == ("p1", [7, 8, 9, 20, 7, 8, 9])
+    assert (job.prefill.id, job.tokens) == ("p1", [7, 8, 9, 20, 7, 8, 9])  # one token left no pages on d1
     second.end()
     router.admission.sessions.close("s", 0)
     assert [node.closed_sessions for node in (prefill, decode, *idle)] == [[job.session], [job.session], [], []]
+
+
+@pytest.mark.parametrize(
+    ("computes_prompts", "turn", "prefill_id"),
+    [
+        (True, {"input_ids": {"ids": [7] * 512}}, ""),
+        (True, {"input_ids": {"ids": [7] * 513}}, "p"),
+        (True, {"input_ids": {"ids": [7] * 512}, "return_logprob": True, "logprob_start_len": 1}, "p"),
+        (False, {}, "p"),
+    ],
+)
+async def test_a_short_turn_is_computed_where_the_session_has_its_pages(router, computes_prompts, turn, prefill_id):
+    _, decode = Node(router, "p"), Node(router, "d", computes_prompts=computes_prompts)
+    router.admission.sessions.open(pb.OpenSessionRequest(session_id="s"), float("inf"))
+    await router.start(rid="a", session_params={"id": "s"})
+    decode.sample(decode.jobs[0])
+    decode.sample(decode.jobs[0], 1, finish=pb.FINISH_REASON_LENGTH)
+    await router.start(session_params={"id": "s", "rid": "a"}, **turn)
+    assert decode.jobs[1].prefill.id == prefill_id and not router.dispatcher.counts["local_prefills"]
+
+
+async def test_slow_trials_hold_up_no_grammar_that_has_had_its_own(router, monkeypatch):
+    Node(router, "d")
+    may_end = threading.Event()
+    monkeypatch.setattr(Trials, "fault", lambda _, source: "slow" if "slow" in source and may_end.wait() else "")
+    await router.start(regex="known")
+    try:
+        for count in range(6):
+            start = pb.MultiplexRequest.Start(request=request(regex="slow" + "w" * count))
+            router.admission.start(start, router.stream, lambda _: None)
+        assert (await router.start(regex="known")).choices
+    finally:
+        may_end.set()
+    await until(lambda: len(router.admission.open) == 2)
 
 
 async def test_a_flush_waits_for_every_node_and_names_the_silent(router):

@@ -284,7 +284,7 @@ def test_embeddings_share_pages_only_with_their_equals():
 @pytest.mark.parametrize(
     ("param", "length", "fields"),
     [
-        ("logprob_start_len", 100_000, {"return_logprob": True, "top_logprobs_num": 20, "logprob_start_len": 0}),
+        ("logprob_start_len", 30_000, {"return_logprob": True, "top_logprobs_num": 20, "logprob_start_len": 0}),
         ("return_hidden_states", 4000, {"return_hidden_states": True}),
         ("return_hidden_states", 1000, {"return_hidden_states": True, "n": 4}),
         ("max_new_tokens", 1, {"return_hidden_states": True, "max_new_tokens": 100_000}),
@@ -295,6 +295,13 @@ def test_what_would_outgrow_a_message_or_the_routers_memory_is_refused(param, le
     limits = replace(LIMITS, context_length=2**17, kv_tokens=2**17, hidden_size=4096)
     error = refusal(prepare, limits, **{"input_ids": {"ids": [1] * length}, "max_new_tokens": 1} | fields)
     assert error.param == param and "MiB" in error.message
+
+
+def test_an_unknown_field_beside_the_token_ids_stays_out_of_the_job():
+    asked = request(input_ids={"ids": [0, 127, 128, 299]})
+    asked.input_ids.MergeFromString(Job(session="other").SerializeToString())
+    job = text_model("llama2").intake.prepare(asked, LIMITS).job
+    assert (job.tokens, job.session) == ([0, 127, 128, 299], "")
 
 
 def test_preferred_values_come_after_the_requests_and_before_the_models(tmp_path):
