@@ -1,6 +1,7 @@
 """The entry point of a node's engine process."""
 
 import faulthandler
+import gc
 import os
 import signal
 import sys
@@ -45,8 +46,11 @@ def main() -> None:
     # Compute threads spin through the gap between two kernels and no longer. By default they spin for milliseconds,
     # which on a busy machine keeps the thread that they wait for off its core.
     os.environ.setdefault("GOMP_SPINCOUNT", "5000")
+    gc.disable()  # the imports make no garbage worth the search
     from baton.node.engine_loop import run_engine
 
+    gc.freeze()
+    gc.enable()
     try:
         run_engine(launch, commands.recv, report)
     except StartError as error:

@@ -3,6 +3,8 @@ import re
 
 import torch
 
+torch.set_num_threads(1)  # tests run side by side
+
 # Triton reads this when a kernel is defined, so it must be set before any kernel file is imported.
 if not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")

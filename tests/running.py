@@ -42,7 +42,8 @@ class RunningCluster:
         self.name = f"test-{secrets.token_hex(4)}"
         self.url = self.grpc_address = self.process = None
         self.log_path = log_path
-        self._env = os.environ | (env or {})
+        # Tests run side by side, and threads that wait for each other waste a shared core.
+        self._env = os.environ | {"BATON_THREADS": "1"} | (env or {})
         self._baton = baton
         self._started = []
 

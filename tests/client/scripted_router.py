@@ -119,6 +119,9 @@ class ScriptedRouter(inference_pb2_grpc.InferenceServicer):
     async def ListModels(self, request, context):
         return pb.ListModelsResponse(models=[{"id": MODEL, "created": 1, "context_length": 512, "vocab_size": 300}])
 
+    async def GetModelInfo(self, request, context):
+        return pb.ModelInfo(is_generation=True)
+
     async def GetCluster(self, request, context):
         return self.cluster
 
