@@ -1,5 +1,6 @@
 """The Python client and `baton.serve`, as a script uses them."""
 
+import json
 import math
 import os
 import signal
@@ -54,6 +55,9 @@ def test_a_served_cluster_takes_the_users_files_survives_its_routers_and_leaves_
     (tmp_path / "mine.jinja").write_text("x{{ messages[0].content }}")
     (tmp_path / "flags.yaml").write_text("api-key: secret\npreferred-sampling-params:\n  logit_bias: {70: 100}\n")
     files = {"config": "flags.yaml", "chat_template": "mine.jinja", "logit_processors": "only=mine:only"}
+    markers = {"fim_begin_token": "x", "fim_end_token": "y", "fim_middle_token": "z", "fim_position": "END"}
+    (tmp_path / "mine.json").write_text(json.dumps(markers))
+    files["completion_template"] = "mine.json"
     others = set(psutil.Process().children(recursive=True))
     with baton.serve(tiny_text_model, prefill=0, routers=2, deterministic=True, **files) as server:
         client = server.client
@@ -67,7 +71,14 @@ def test_a_served_cluster_takes_the_users_files_survives_its_routers_and_leaves_
         processed = client.generate("a", max_new_tokens=2, custom_logit_processor="only", custom_params={"token": 9})
         assert processed.token_ids == [9, 9]
 
-        routers = http.get(server.url + "/cluster", headers={"authorization": "Bearer secret"}).json()["routers"]
+        key, asked = {"authorization": "Bearer secret"}, {"max_tokens": 2, "logprobs": 0, "temperature": 0}
+        filled, spelled = (
+            http.post(server.url + "/v1/completions", json=asked | prompt, headers=key).json()["choices"]
+            for prompt in ({"prompt": "a", "suffix": "b"}, {"prompt": "xaybz"})
+        )
+        assert filled == spelled
+
+        routers = http.get(server.url + "/cluster", headers=key).json()["routers"]
         options = {"max_new_tokens": 250, "seed": 1, "temperature": 1, "ignore_eos": True, "logit_bias": {70: 0}}
         with client.session() as session:
             rest = client.stream("a", n=2, **options)
