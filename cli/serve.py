@@ -3,7 +3,6 @@
 import json
 import os
 import secrets
-import select
 import subprocess
 import sys
 import tempfile
@@ -11,6 +10,7 @@ from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from functools import cached_property
+from multiprocessing.connection import wait
 from typing import IO, Any
 
 from baton.cli.last_words import PIPE_VARIABLE
@@ -75,7 +75,7 @@ def serve(model: str | os.PathLike[str], *, start_timeout_s: float | None = None
                 start_new_session=True,  # Ctrl-C is the script's to handle
             ).result()
             closers.callback(_stop, process)
-        if not select.select([ready], [], [], start_timeout_s)[0]:
+        if not wait([ready.fileno()], start_timeout_s):  # unlike select, it takes descriptors above 1023
             raise StartError(f"the cluster was not ready within {start_timeout_s:g} s")
         if not (announced := ready.read()):
             error = StartError(last_words.read() or f"baton up ended with status {process.wait()}")
