@@ -8,7 +8,6 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from functools import partial
 from pathlib import Path
 from typing import NoReturn
 
@@ -32,7 +31,7 @@ from baton.engine.engine import Engine
 from baton.engine.grammar import Guides
 from baton.engine.loading import LoadedModel, load_runner
 from baton.engine.processors import load_processors
-from baton.node.grammar_tokenizer import load_grammar_tokenizer
+from baton.node.grammar_tokenizer import grammar_tokenizer
 from baton.node.launch import Launch
 from baton.node.worker import Event, Worker
 from baton.proto.cluster_pb2 import Capacity, Fingerprint
@@ -47,7 +46,8 @@ def run_engine(launch: Launch, receive: Callable[[], bytes], report: Callable[[E
     settings = launch.settings
     processors = load_processors(settings.logit_processors)
     memory = NodeMemory(shared=settings.transport != "tcp")
-    model = load_runner(settings, memory.allocate_pool, lambda progress: report(EngineReport(progress=progress)))
+    with grammar_tokenizer(settings) as load_tokenizer:
+        model = load_runner(settings, memory.allocate_pool, lambda progress: report(EngineReport(progress=progress)))
     warm_up_copies(model.pool)
     if model.pool.is_cpu:
         from baton.kernels.threads_cpu import release_threads
@@ -69,7 +69,7 @@ def run_engine(launch: Launch, receive: Callable[[], bytes], report: Callable[[E
         Scheduler(pool, model.chunk_tokens, settings.max_running_requests, pacer, model.causal), model.runner
     )
     guides = Guides(
-        partial(load_grammar_tokenizer, settings.model),
+        load_tokenizer,
         model.vocab_size,
         min(usable_cores(), MOST_MASK_THREADS),
         wake=lambda: inbox.put(EngineCommand()),
