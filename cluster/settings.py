@@ -114,7 +114,9 @@ class Settings:
     no_cpu_affinity: bool = flag(False, NODE, "Do not give a node on a GPU cores of its own.")
     transport: Literal["auto", "tcp", "ipc"] = flag("auto", NODE, "How pages travel; auto takes ipc on one host.")
     local_prefill: Literal["fallback", "never"] = flag(
-        "fallback", NODE, "When a decode node computes a new prompt: only while no prefill node can, or never."
+        "fallback",
+        NODE,
+        "When a decode node computes a prompt: if no prefill node can or a session adds little, or never.",
     )
     deterministic: bool = flag(False, NODE, "Bitwise equal results however work is batched, cached or handed off.")
     watchdog_timeout: float = flag(300.0, NODE, "Seconds after which a node whose step is stuck ends itself.", min=1)
