@@ -101,10 +101,11 @@ class Grammars:
 
     def _reasoning_first(self, after: str, opener: str) -> str:
         added = self._added_tokens
-        # Text never matches a special token, and a marker that is text ends the reasoning where it first appears.
-        thought = (
-            f"thought: TEXT <[{added[after]}]>" if after in added else f"thought[lazy]: TEXT {lark_literal(after)}"
-        )
+        if after in added:
+            # The reply's parser would take the marker spelled out in other tokens for the end too.
+            thought = f"thought: UNMARKED <[{added[after]}]>\nUNMARKED: TEXT & ~(TEXT {lark_literal(after)} TEXT)"
+        else:
+            thought = f"thought[lazy]: TEXT {lark_literal(after)}"
         reasoning = r"thought /\n{1,2}/?"
         if opener:
             reasoning = f"({f'<[{added[opener]}]>' if opener in added else lark_literal(opener)} {reasoning})?"

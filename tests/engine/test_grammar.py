@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 import tokenizers
 import torch
+from llguidance import LLMatcher
 
 from baton.cluster.errors import RequestError
 from baton.cluster.matchers import matcher_tokenizer, new_matcher
@@ -237,6 +238,12 @@ def test_reasoning_is_free_and_the_reply_after_it_is_not(model, opener, after):
     texts = [f"hm\n{{{after}\n\n{{ }}", f"{after}{{}}", f"{opener}{after}\n{{}}", "{}", f"{opener}{after}no", "hm"]
     assert [model.accepts(begun, text) for text in texts[:2] + texts[3:]] == [True, True, False, False, False]
     assert [model.accepts(optional, text) for text in texts] == [False, False, True, True, False, False]
+
+
+def test_reasoning_cannot_spell_out_a_marker_that_is_a_token(model):
+    matcher = LLMatcher(model.tokenizer, model.compile("</think>", json_schema='{"type": "object"}'))
+    letters = [model.backend.token_to_id(letter) for letter in "a</think>"]
+    assert matcher.validate_tokens(letters) == len(letters) - 1
 
 
 CHAIN = {str(n): {"items": {"$ref": f"#/$defs/{n + 1}"}} for n in range(5000)} | {"5000": {}}
