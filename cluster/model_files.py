@@ -32,3 +32,13 @@ def model_digest(folder: str | Path) -> str:
 def has_tokenizer(folder: str | Path) -> bool:
     """Ask this before Transformers, which makes up a one-token tokenizer for some folders that have none."""
     return any(Path(folder, name).is_file() for name in VOCABULARY_FILES)
+
+
+def read_overrides(text: str) -> dict[str, Any]:
+    try:
+        overrides = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise StartError(f"--json-model-override-args is not valid JSON: {error}") from error
+    if not isinstance(overrides, dict):
+        raise StartError("--json-model-override-args must be a JSON object")
+    return overrides

@@ -1,17 +1,16 @@
 """From a node's settings to a runner that is ready for its first request."""
 
 import errno
-import json
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import torch
 
 from baton.cluster.errors import StartError
 from baton.cluster.machine import host_memory_bytes, usable_cores
+from baton.cluster.model_files import read_overrides
 from baton.cluster.settings import Settings
 from baton.engine.attention_choice import attention_libraries, chosen_backends
 from baton.engine.core.plan import Runner
@@ -179,7 +178,7 @@ def _load_encoder(settings: Settings, allocate_pool: AllocatePool, progress: Cal
 
 
 def _config(settings: Settings) -> Config:
-    return Config.read(Path(settings.model), _overrides(settings.json_model_override_args))
+    return Config.read(Path(settings.model), read_overrides(settings.json_model_override_args))
 
 
 def _check_pages(page_size: int, kv_tokens: int | None) -> None:
@@ -187,16 +186,6 @@ def _check_pages(page_size: int, kv_tokens: int | None) -> None:
         raise StartError(f"--page-size must be a power of two, not {page_size}")
     if kv_tokens is not None and kv_tokens < page_size:
         raise StartError(f"--kv-tokens {kv_tokens} is less than one page of {page_size} tokens")
-
-
-def _overrides(text: str) -> dict[str, Any]:
-    try:
-        overrides = json.loads(text)
-    except (ValueError, RecursionError) as error:
-        raise StartError(f"--json-model-override-args is not valid JSON: {error}") from error
-    if not isinstance(overrides, dict):
-        raise StartError("--json-model-override-args must be a JSON object")
-    return overrides
 
 
 def _context_length(settings: Settings, max_positions: int, is_embedding: bool) -> int:

@@ -1,6 +1,5 @@
 """The tasks that end with the prompt: embeddings, label probabilities and a cross-encoder's logits."""
 
-import json
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -8,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from baton.cluster.errors import RequestError, StartError
-from baton.cluster.model_files import read_json_object
+from baton.cluster.model_files import read_json_object, read_overrides
 from baton.proto import inference_pb2 as pb
 from baton.proto.node_pb2 import POOLING_CLASSIFIER, POOLING_FIRST, POOLING_LAST, Job, Output
 from baton.router.embedding_files import Recipe, read_recipe
@@ -28,7 +27,7 @@ class Pooler:
     """Knows which tasks the model can do. Never changes once built, so any number of threads may use it."""
 
     def __init__(self, folder: str | Path, is_embedding: bool = False, overrides_json: str = "{}") -> None:
-        config = read_json_object(Path(folder, "config.json")) | _overrides(overrides_json)
+        config = read_json_object(Path(folder, "config.json")) | read_overrides(overrides_json)
         self._is_encoder = config.get("model_type") in ENCODER_TYPES
         self._tasks: tuple[str, ...]
         if self._is_encoder and "ForSequenceClassification" in str(config.get("architectures")):
@@ -105,16 +104,6 @@ def _refuse_generation_fields(request: pb.GenerateRequest, task: str) -> None:
             names.append(field.name)
     if names:
         raise RequestError(f"{names[0]} does not go with {task}, which generates no token", names[0])
-
-
-def _overrides(text: str) -> dict[str, Any]:
-    try:
-        overrides = json.loads(text)
-    except (ValueError, RecursionError) as error:
-        raise StartError(f"--json-model-override-args is not valid JSON: {error}") from error
-    if not isinstance(overrides, dict):
-        raise StartError("--json-model-override-args must be a JSON object")
-    return overrides
 
 
 def _matryoshka_dimensions(config: dict[str, Any]) -> Sequence[int]:

@@ -40,7 +40,8 @@ def test_batch_chunks_cache_retraction_and_hand_off_change_no_bit(model, lengths
 
 
 @pytest.mark.parametrize(
-    ("model", "length", "target_ms"), [([SMOLLM], 60, 1), pytest.param(WIDE_LAYERS, 6000, 2, marks=pytest.mark.gpu)]
+    ("model", "length", "target_ms"),
+    [([SMOLLM, *WIDE_LAYERS[1:]], 60, 1), pytest.param(WIDE_LAYERS, 6000, 2, marks=pytest.mark.gpu)],
 )
 def test_chunks_sized_for_an_itl_target_change_no_bit(model, length, target_ms):
     request = body(random.Random(0).choices(range(20_000), k=length), 4, seed=1, **SAMPLING)
