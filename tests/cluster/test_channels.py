@@ -39,7 +39,13 @@ async def test_a_frozen_server_breaks_the_stream_and_is_reached_again_when_it_wa
             await asyncio.wait_for(stream.read(), NOTICED_WITHIN_S)
         assert broken.value.code() == grpc.StatusCode.UNAVAILABLE
         process.send_signal(signal.SIGCONT)
-        assert await round_trip(channel.stream_stream("/test/Echo")(wait_for_ready=True), b"again") == b"again"
+        answer = None
+        async with asyncio.timeout(NOTICED_WITHIN_S):
+            while answer is None:
+                # A call may still land on the connection that is closing.
+                with contextlib.suppress(grpc.aio.AioRpcError):
+                    answer = await round_trip(channel.stream_stream("/test/Echo")(wait_for_ready=True), b"again")
+        assert answer == b"again"
 
 
 async def test_a_server_ends_the_stream_of_a_frozen_client():
