@@ -71,6 +71,11 @@ class Settings:
     reasoning_parser: str = flag("auto", ROUTER, "How the model marks reasoning; auto tells by the chat template.")
     preferred_sampling_params: str = flag("{}", ROUTER, "A JSON object of values for what a request leaves unset.")
     session_timeout: float = flag(600.0, ROUTER, "Idle seconds after which a session ends, unless it asks.", min=0.001)
+    routing_policy: Literal["cache_aware", "round_robin", "least_load"] = flag(
+        "cache_aware", ROUTER, "cache_aware takes the node with the least expected time, by cached prefix and load."
+    )
+    auto_roles: bool = flag(False, ROUTER, "Switch nodes' roles to meet --ttft-target and --itl-target.")
+    ttft_target: float | None = flag(None, ROUTER, "Milliseconds to a first token that --auto-roles plans for.", min=1)
     is_embedding: bool = flag(False, ROUTER | NODE, "Serve a decoder model's embeddings, and generate nothing.")
     logit_processors: str | None = flag(None, NODE, "NAME=MODULE:ATTRIBUTE[,...]: processors that requests may name.")
 
@@ -102,21 +107,27 @@ class Settings:
     mem_fraction_static: float | None = flag(
         None, NODE, "Share of the device's memory for a node's weights and KV pool.", min=0.001, max=1
     )
+    kv_host_tokens: int = flag(0, NODE, "Tokens of KV that a node keeps in host memory, below its pool.", min=0)
+    kv_store: str | None = flag(None, NODE, "A folder that keeps KV below that; nodes may share it.")
+    kv_store_size: str | None = flag(None, NODE, "Most that the folder may hold, such as 500GB; 10GB if unset.")
+    kv_prefetch: Literal["auto", "always"] = flag(
+        "auto", NODE, "auto takes KV from a lower tier or a peer only when that is faster than computing it."
+    )
     page_size: int = flag(16, NODE, "Tokens in a KV page; a power of two.", min=1, max=256)
     chunked_prefill_size: int | None = flag(
         None, NODE, "Most prompt tokens in one step; 512 on a CPU and 8192 on a GPU if unset.", min=1
     )
     itl_target: float | None = flag(
-        None, NODE, "Milliseconds between a stream's tokens that prompt chunks are sized to keep; off if unset.", min=1
+        None, ROUTER | NODE, "Milliseconds between tokens that chunks, placement and roles are chosen to keep.", min=1
     )
     max_running_requests: int = flag(256, NODE, "Most requests in a node's batch.", min=1, max=4096)
     threads: int | None = flag(None, NODE, "Compute threads of a node on a CPU; its share of cores if unset.", min=1)
     no_cpu_affinity: bool = flag(False, NODE, "Do not give a node on a GPU cores of its own.")
-    transport: Literal["auto", "tcp", "ipc"] = flag("auto", NODE, "How pages travel; auto takes ipc on one host.")
-    local_prefill: Literal["fallback", "never"] = flag(
-        "fallback",
-        NODE,
-        "When a decode node computes a prompt: if no prefill node can or a session adds little, or never.",
+    transport: Literal["auto", "tcp", "ipc", "nixl"] = flag(
+        "auto", NODE, "How pages travel; auto takes ipc on one host, and else tcp."
+    )
+    local_prefill: Literal["auto", "fallback", "never"] = flag(
+        "auto", NODE, "When a decode node computes a prompt: if that is faster, if no prefill node can, or never."
     )
     deterministic: bool = flag(False, NODE, "Bitwise equal results however work is batched, cached or handed off.")
     watchdog_timeout: float = flag(300.0, NODE, "Seconds after which a node whose step is stuck ends itself.", min=1)

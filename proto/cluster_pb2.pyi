@@ -34,7 +34,7 @@ STATE_PAUSED: State
 STATE_DRAINING: State
 
 class Member(_message.Message):
-    __slots__ = ("id", "role", "state", "host", "pid", "address", "metrics_address", "capacity", "load", "progress", "routers", "started_ms")
+    __slots__ = ("id", "role", "state", "host", "pid", "address", "metrics_address", "capacity", "load", "progress", "routers", "started_ms", "planning")
     ID_FIELD_NUMBER: _ClassVar[int]
     ROLE_FIELD_NUMBER: _ClassVar[int]
     STATE_FIELD_NUMBER: _ClassVar[int]
@@ -47,6 +47,7 @@ class Member(_message.Message):
     PROGRESS_FIELD_NUMBER: _ClassVar[int]
     ROUTERS_FIELD_NUMBER: _ClassVar[int]
     STARTED_MS_FIELD_NUMBER: _ClassVar[int]
+    PLANNING_FIELD_NUMBER: _ClassVar[int]
     id: str
     role: Role
     state: State
@@ -59,7 +60,16 @@ class Member(_message.Message):
     progress: str
     routers: _containers.RepeatedScalarFieldContainer[str]
     started_ms: int
-    def __init__(self, id: _Optional[str] = ..., role: _Optional[_Union[Role, str]] = ..., state: _Optional[_Union[State, str]] = ..., host: _Optional[str] = ..., pid: _Optional[int] = ..., address: _Optional[str] = ..., metrics_address: _Optional[str] = ..., capacity: _Optional[_Union[Capacity, _Mapping]] = ..., load: _Optional[_Union[Load, _Mapping]] = ..., progress: _Optional[str] = ..., routers: _Optional[_Iterable[str]] = ..., started_ms: _Optional[int] = ...) -> None: ...
+    planning: Planning
+    def __init__(self, id: _Optional[str] = ..., role: _Optional[_Union[Role, str]] = ..., state: _Optional[_Union[State, str]] = ..., host: _Optional[str] = ..., pid: _Optional[int] = ..., address: _Optional[str] = ..., metrics_address: _Optional[str] = ..., capacity: _Optional[_Union[Capacity, _Mapping]] = ..., load: _Optional[_Union[Load, _Mapping]] = ..., progress: _Optional[str] = ..., routers: _Optional[_Iterable[str]] = ..., started_ms: _Optional[int] = ..., planning: _Optional[_Union[Planning, _Mapping]] = ...) -> None: ...
+
+class Planning(_message.Message):
+    __slots__ = ("wanted_prefill", "wanted_decode")
+    WANTED_PREFILL_FIELD_NUMBER: _ClassVar[int]
+    WANTED_DECODE_FIELD_NUMBER: _ClassVar[int]
+    wanted_prefill: int
+    wanted_decode: int
+    def __init__(self, wanted_prefill: _Optional[int] = ..., wanted_decode: _Optional[int] = ...) -> None: ...
 
 class Proof(_message.Message):
     __slots__ = ("nonce", "mac")
@@ -70,7 +80,7 @@ class Proof(_message.Message):
     def __init__(self, nonce: _Optional[bytes] = ..., mac: _Optional[bytes] = ...) -> None: ...
 
 class Capacity(_message.Message):
-    __slots__ = ("fingerprint", "bootstrap_address", "vocab_size", "context_length", "kv_tokens", "max_running_requests", "ranks", "computes_prompts", "device", "weight_bytes", "kv_bytes_per_token", "hidden_size", "logit_processors")
+    __slots__ = ("fingerprint", "bootstrap_address", "vocab_size", "context_length", "kv_tokens", "max_running_requests", "ranks", "computes_prompts", "device", "weight_bytes", "kv_bytes_per_token", "hidden_size", "logit_processors", "computes_when_faster", "chunk_tokens", "itl_target_s", "kv_host_tokens", "shares_prefixes")
     FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
     BOOTSTRAP_ADDRESS_FIELD_NUMBER: _ClassVar[int]
     VOCAB_SIZE_FIELD_NUMBER: _ClassVar[int]
@@ -84,6 +94,11 @@ class Capacity(_message.Message):
     KV_BYTES_PER_TOKEN_FIELD_NUMBER: _ClassVar[int]
     HIDDEN_SIZE_FIELD_NUMBER: _ClassVar[int]
     LOGIT_PROCESSORS_FIELD_NUMBER: _ClassVar[int]
+    COMPUTES_WHEN_FASTER_FIELD_NUMBER: _ClassVar[int]
+    CHUNK_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    ITL_TARGET_S_FIELD_NUMBER: _ClassVar[int]
+    KV_HOST_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    SHARES_PREFIXES_FIELD_NUMBER: _ClassVar[int]
     fingerprint: Fingerprint
     bootstrap_address: str
     vocab_size: int
@@ -97,7 +112,12 @@ class Capacity(_message.Message):
     kv_bytes_per_token: int
     hidden_size: int
     logit_processors: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, fingerprint: _Optional[_Union[Fingerprint, _Mapping]] = ..., bootstrap_address: _Optional[str] = ..., vocab_size: _Optional[int] = ..., context_length: _Optional[int] = ..., kv_tokens: _Optional[int] = ..., max_running_requests: _Optional[int] = ..., ranks: _Optional[int] = ..., computes_prompts: _Optional[bool] = ..., device: _Optional[str] = ..., weight_bytes: _Optional[int] = ..., kv_bytes_per_token: _Optional[int] = ..., hidden_size: _Optional[int] = ..., logit_processors: _Optional[_Iterable[str]] = ...) -> None: ...
+    computes_when_faster: bool
+    chunk_tokens: int
+    itl_target_s: float
+    kv_host_tokens: int
+    shares_prefixes: bool
+    def __init__(self, fingerprint: _Optional[_Union[Fingerprint, _Mapping]] = ..., bootstrap_address: _Optional[str] = ..., vocab_size: _Optional[int] = ..., context_length: _Optional[int] = ..., kv_tokens: _Optional[int] = ..., max_running_requests: _Optional[int] = ..., ranks: _Optional[int] = ..., computes_prompts: _Optional[bool] = ..., device: _Optional[str] = ..., weight_bytes: _Optional[int] = ..., kv_bytes_per_token: _Optional[int] = ..., hidden_size: _Optional[int] = ..., logit_processors: _Optional[_Iterable[str]] = ..., computes_when_faster: _Optional[bool] = ..., chunk_tokens: _Optional[int] = ..., itl_target_s: _Optional[float] = ..., kv_host_tokens: _Optional[int] = ..., shares_prefixes: _Optional[bool] = ...) -> None: ...
 
 class Fingerprint(_message.Message):
     __slots__ = ("model", "overrides", "weights", "dtype", "page_size", "kv_layout", "deterministic")
@@ -118,7 +138,14 @@ class Fingerprint(_message.Message):
     def __init__(self, model: _Optional[str] = ..., overrides: _Optional[str] = ..., weights: _Optional[str] = ..., dtype: _Optional[str] = ..., page_size: _Optional[int] = ..., kv_layout: _Optional[str] = ..., deterministic: _Optional[str] = ...) -> None: ...
 
 class Load(_message.Message):
-    __slots__ = ("running", "waiting", "queued_tokens", "kv_pages", "prompt_tokens_computed", "kv_tokens_received", "retractions", "draft_tokens_accepted", "tokens_generated")
+    __slots__ = ("running", "waiting", "queued_tokens", "kv_pages", "prompt_tokens_computed", "kv_tokens_received", "retractions", "draft_tokens_accepted", "tokens_generated", "streams", "stream_tokens", "costs", "busy_s", "tiers")
+    class TiersEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: TierLoad
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[_Union[TierLoad, _Mapping]] = ...) -> None: ...
     RUNNING_FIELD_NUMBER: _ClassVar[int]
     WAITING_FIELD_NUMBER: _ClassVar[int]
     QUEUED_TOKENS_FIELD_NUMBER: _ClassVar[int]
@@ -128,6 +155,11 @@ class Load(_message.Message):
     RETRACTIONS_FIELD_NUMBER: _ClassVar[int]
     DRAFT_TOKENS_ACCEPTED_FIELD_NUMBER: _ClassVar[int]
     TOKENS_GENERATED_FIELD_NUMBER: _ClassVar[int]
+    STREAMS_FIELD_NUMBER: _ClassVar[int]
+    STREAM_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    COSTS_FIELD_NUMBER: _ClassVar[int]
+    BUSY_S_FIELD_NUMBER: _ClassVar[int]
+    TIERS_FIELD_NUMBER: _ClassVar[int]
     running: int
     waiting: int
     queued_tokens: int
@@ -137,7 +169,53 @@ class Load(_message.Message):
     retractions: int
     draft_tokens_accepted: int
     tokens_generated: int
-    def __init__(self, running: _Optional[int] = ..., waiting: _Optional[int] = ..., queued_tokens: _Optional[int] = ..., kv_pages: _Optional[_Union[PageCounts, _Mapping]] = ..., prompt_tokens_computed: _Optional[int] = ..., kv_tokens_received: _Optional[int] = ..., retractions: _Optional[int] = ..., draft_tokens_accepted: _Optional[int] = ..., tokens_generated: _Optional[int] = ...) -> None: ...
+    streams: int
+    stream_tokens: int
+    costs: Costs
+    busy_s: float
+    tiers: _containers.MessageMap[str, TierLoad]
+    def __init__(self, running: _Optional[int] = ..., waiting: _Optional[int] = ..., queued_tokens: _Optional[int] = ..., kv_pages: _Optional[_Union[PageCounts, _Mapping]] = ..., prompt_tokens_computed: _Optional[int] = ..., kv_tokens_received: _Optional[int] = ..., retractions: _Optional[int] = ..., draft_tokens_accepted: _Optional[int] = ..., tokens_generated: _Optional[int] = ..., streams: _Optional[int] = ..., stream_tokens: _Optional[int] = ..., costs: _Optional[_Union[Costs, _Mapping]] = ..., busy_s: _Optional[float] = ..., tiers: _Optional[_Mapping[str, TierLoad]] = ...) -> None: ...
+
+class Costs(_message.Message):
+    __slots__ = ("decode_step_s", "mixed_step_s", "row_s", "dense_row_s", "stream_key_s", "chunk_pair_s", "chunk_key_s", "received_token_s")
+    DECODE_STEP_S_FIELD_NUMBER: _ClassVar[int]
+    MIXED_STEP_S_FIELD_NUMBER: _ClassVar[int]
+    ROW_S_FIELD_NUMBER: _ClassVar[int]
+    DENSE_ROW_S_FIELD_NUMBER: _ClassVar[int]
+    STREAM_KEY_S_FIELD_NUMBER: _ClassVar[int]
+    CHUNK_PAIR_S_FIELD_NUMBER: _ClassVar[int]
+    CHUNK_KEY_S_FIELD_NUMBER: _ClassVar[int]
+    RECEIVED_TOKEN_S_FIELD_NUMBER: _ClassVar[int]
+    decode_step_s: float
+    mixed_step_s: float
+    row_s: float
+    dense_row_s: float
+    stream_key_s: float
+    chunk_pair_s: float
+    chunk_key_s: float
+    received_token_s: float
+    def __init__(self, decode_step_s: _Optional[float] = ..., mixed_step_s: _Optional[float] = ..., row_s: _Optional[float] = ..., dense_row_s: _Optional[float] = ..., stream_key_s: _Optional[float] = ..., chunk_pair_s: _Optional[float] = ..., chunk_key_s: _Optional[float] = ..., received_token_s: _Optional[float] = ...) -> None: ...
+
+class TierLoad(_message.Message):
+    __slots__ = ("hit_tokens", "written_tokens", "misses", "held_tokens", "token_s")
+    class MissesEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: int
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[int] = ...) -> None: ...
+    HIT_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    WRITTEN_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    MISSES_FIELD_NUMBER: _ClassVar[int]
+    HELD_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    TOKEN_S_FIELD_NUMBER: _ClassVar[int]
+    hit_tokens: int
+    written_tokens: int
+    misses: _containers.ScalarMap[str, int]
+    held_tokens: int
+    token_s: float
+    def __init__(self, hit_tokens: _Optional[int] = ..., written_tokens: _Optional[int] = ..., misses: _Optional[_Mapping[str, int]] = ..., held_tokens: _Optional[int] = ..., token_s: _Optional[float] = ...) -> None: ...
 
 class PageCounts(_message.Message):
     __slots__ = ("total", "free", "cached", "in_use")

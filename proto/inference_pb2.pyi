@@ -1,3 +1,4 @@
+from baton.proto import admin_pb2 as _admin_pb2
 from baton.proto import cluster_pb2 as _cluster_pb2
 from google.protobuf import struct_pb2 as _struct_pb2
 from google.protobuf.internal import containers as _containers

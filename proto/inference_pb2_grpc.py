@@ -3,6 +3,7 @@
 import grpc
 import warnings
 
+from baton.proto import admin_pb2 as baton_dot_proto_dot_admin__pb2
 from baton.proto import inference_pb2 as baton_dot_proto_dot_inference__pb2
 
 GRPC_GENERATED_VERSION = '1.84.0'
@@ -89,6 +90,11 @@ class InferenceStub:
                 request_serializer=baton_dot_proto_dot_inference__pb2.FlushCacheRequest.SerializeToString,
                 response_deserializer=baton_dot_proto_dot_inference__pb2.FlushCacheResponse.FromString,
                 _registered_method=True)
+        self.Admin = channel.unary_unary(
+                '/baton.v1.Inference/Admin',
+                request_serializer=baton_dot_proto_dot_admin__pb2.AdminRequest.SerializeToString,
+                response_deserializer=baton_dot_proto_dot_admin__pb2.AdminResponse.FromString,
+                _registered_method=True)
 
 
 class InferenceServicer:
@@ -166,6 +172,13 @@ class InferenceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Admin(self, request, context):
+        """One call on all processes or on chosen ones, with a result for each. Needs the admin key.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_InferenceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -223,6 +236,11 @@ def add_InferenceServicer_to_server(servicer, server):
                     servicer.FlushCache,
                     request_deserializer=baton_dot_proto_dot_inference__pb2.FlushCacheRequest.FromString,
                     response_serializer=baton_dot_proto_dot_inference__pb2.FlushCacheResponse.SerializeToString,
+            ),
+            'Admin': grpc.unary_unary_rpc_method_handler(
+                    servicer.Admin,
+                    request_deserializer=baton_dot_proto_dot_admin__pb2.AdminRequest.FromString,
+                    response_serializer=baton_dot_proto_dot_admin__pb2.AdminResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -522,6 +540,33 @@ class Inference:
             '/baton.v1.Inference/FlushCache',
             baton_dot_proto_dot_inference__pb2.FlushCacheRequest.SerializeToString,
             baton_dot_proto_dot_inference__pb2.FlushCacheResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Admin(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/baton.v1.Inference/Admin',
+            baton_dot_proto_dot_admin__pb2.AdminRequest.SerializeToString,
+            baton_dot_proto_dot_admin__pb2.AdminResponse.FromString,
             options,
             channel_credentials,
             insecure,

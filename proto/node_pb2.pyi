@@ -1,3 +1,4 @@
+from baton.proto import admin_pb2 as _admin_pb2
 from baton.proto import cluster_pb2 as _cluster_pb2
 from baton.proto import inference_pb2 as _inference_pb2
 from google.protobuf.internal import containers as _containers
@@ -23,7 +24,7 @@ POOLING_FIRST: Pooling
 POOLING_CLASSIFIER: Pooling
 
 class RouterFrame(_message.Message):
-    __slots__ = ("router_id", "node_id", "jobs", "cancels", "released", "proof", "closed_sessions", "flushes")
+    __slots__ = ("router_id", "node_id", "jobs", "cancels", "released", "proof", "closed_sessions", "flushes", "wants_cache", "calls")
     ROUTER_ID_FIELD_NUMBER: _ClassVar[int]
     NODE_ID_FIELD_NUMBER: _ClassVar[int]
     JOBS_FIELD_NUMBER: _ClassVar[int]
@@ -32,6 +33,8 @@ class RouterFrame(_message.Message):
     PROOF_FIELD_NUMBER: _ClassVar[int]
     CLOSED_SESSIONS_FIELD_NUMBER: _ClassVar[int]
     FLUSHES_FIELD_NUMBER: _ClassVar[int]
+    WANTS_CACHE_FIELD_NUMBER: _ClassVar[int]
+    CALLS_FIELD_NUMBER: _ClassVar[int]
     router_id: str
     node_id: str
     jobs: _containers.RepeatedCompositeFieldContainer[Job]
@@ -40,10 +43,28 @@ class RouterFrame(_message.Message):
     proof: _cluster_pb2.Proof
     closed_sessions: _containers.RepeatedScalarFieldContainer[str]
     flushes: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, router_id: _Optional[str] = ..., node_id: _Optional[str] = ..., jobs: _Optional[_Iterable[_Union[Job, _Mapping]]] = ..., cancels: _Optional[_Iterable[int]] = ..., released: _Optional[bool] = ..., proof: _Optional[_Union[_cluster_pb2.Proof, _Mapping]] = ..., closed_sessions: _Optional[_Iterable[str]] = ..., flushes: _Optional[_Iterable[int]] = ...) -> None: ...
+    wants_cache: bool
+    calls: _containers.RepeatedCompositeFieldContainer[NodeCall]
+    def __init__(self, router_id: _Optional[str] = ..., node_id: _Optional[str] = ..., jobs: _Optional[_Iterable[_Union[Job, _Mapping]]] = ..., cancels: _Optional[_Iterable[int]] = ..., released: _Optional[bool] = ..., proof: _Optional[_Union[_cluster_pb2.Proof, _Mapping]] = ..., closed_sessions: _Optional[_Iterable[str]] = ..., flushes: _Optional[_Iterable[int]] = ..., wants_cache: _Optional[bool] = ..., calls: _Optional[_Iterable[_Union[NodeCall, _Mapping]]] = ...) -> None: ...
+
+class NodeCall(_message.Message):
+    __slots__ = ("id", "request")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    REQUEST_FIELD_NUMBER: _ClassVar[int]
+    id: int
+    request: _admin_pb2.AdminRequest
+    def __init__(self, id: _Optional[int] = ..., request: _Optional[_Union[_admin_pb2.AdminRequest, _Mapping]] = ...) -> None: ...
+
+class NodeAnswer(_message.Message):
+    __slots__ = ("id", "result")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    RESULT_FIELD_NUMBER: _ClassVar[int]
+    id: int
+    result: _admin_pb2.AdminResult
+    def __init__(self, id: _Optional[int] = ..., result: _Optional[_Union[_admin_pb2.AdminResult, _Mapping]] = ...) -> None: ...
 
 class Job(_message.Message):
-    __slots__ = ("attempt", "router_id", "tokens", "prompt_length", "max_length", "stop_token_ids", "sampling", "cache_namespace", "priority", "age_s", "timeout_s", "prefill", "readout", "input_embeds", "session", "second_segment")
+    __slots__ = ("attempt", "router_id", "tokens", "prompt_length", "max_length", "stop_token_ids", "sampling", "cache_namespace", "priority", "age_s", "timeout_s", "prefill", "readout", "input_embeds", "session", "second_segment", "holder", "held_tokens")
     ATTEMPT_FIELD_NUMBER: _ClassVar[int]
     ROUTER_ID_FIELD_NUMBER: _ClassVar[int]
     TOKENS_FIELD_NUMBER: _ClassVar[int]
@@ -60,6 +81,8 @@ class Job(_message.Message):
     INPUT_EMBEDS_FIELD_NUMBER: _ClassVar[int]
     SESSION_FIELD_NUMBER: _ClassVar[int]
     SECOND_SEGMENT_FIELD_NUMBER: _ClassVar[int]
+    HOLDER_FIELD_NUMBER: _ClassVar[int]
+    HELD_TOKENS_FIELD_NUMBER: _ClassVar[int]
     attempt: int
     router_id: str
     tokens: _containers.RepeatedScalarFieldContainer[int]
@@ -76,7 +99,9 @@ class Job(_message.Message):
     input_embeds: bytes
     session: str
     second_segment: int
-    def __init__(self, attempt: _Optional[int] = ..., router_id: _Optional[str] = ..., tokens: _Optional[_Iterable[int]] = ..., prompt_length: _Optional[int] = ..., max_length: _Optional[int] = ..., stop_token_ids: _Optional[_Iterable[int]] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., cache_namespace: _Optional[str] = ..., priority: _Optional[int] = ..., age_s: _Optional[float] = ..., timeout_s: _Optional[float] = ..., prefill: _Optional[_Union[Peer, _Mapping]] = ..., readout: _Optional[_Union[Readout, _Mapping]] = ..., input_embeds: _Optional[bytes] = ..., session: _Optional[str] = ..., second_segment: _Optional[int] = ...) -> None: ...
+    holder: Peer
+    held_tokens: int
+    def __init__(self, attempt: _Optional[int] = ..., router_id: _Optional[str] = ..., tokens: _Optional[_Iterable[int]] = ..., prompt_length: _Optional[int] = ..., max_length: _Optional[int] = ..., stop_token_ids: _Optional[_Iterable[int]] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., cache_namespace: _Optional[str] = ..., priority: _Optional[int] = ..., age_s: _Optional[float] = ..., timeout_s: _Optional[float] = ..., prefill: _Optional[_Union[Peer, _Mapping]] = ..., readout: _Optional[_Union[Readout, _Mapping]] = ..., input_embeds: _Optional[bytes] = ..., session: _Optional[str] = ..., second_segment: _Optional[int] = ..., holder: _Optional[_Union[Peer, _Mapping]] = ..., held_tokens: _Optional[int] = ...) -> None: ...
 
 class Readout(_message.Message):
     __slots__ = ("logprobs_from", "hidden_states", "pooling")
@@ -163,18 +188,36 @@ class Grammar(_message.Message):
     def __init__(self, source: _Optional[str] = ..., end_tokens: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class NodeFrame(_message.Message):
-    __slots__ = ("outputs", "failures", "member", "proof", "flushed")
+    __slots__ = ("outputs", "failures", "member", "proof", "flushed", "cache", "answers")
     OUTPUTS_FIELD_NUMBER: _ClassVar[int]
     FAILURES_FIELD_NUMBER: _ClassVar[int]
     MEMBER_FIELD_NUMBER: _ClassVar[int]
     PROOF_FIELD_NUMBER: _ClassVar[int]
     FLUSHED_FIELD_NUMBER: _ClassVar[int]
+    CACHE_FIELD_NUMBER: _ClassVar[int]
+    ANSWERS_FIELD_NUMBER: _ClassVar[int]
     outputs: _containers.RepeatedCompositeFieldContainer[Output]
     failures: _containers.RepeatedCompositeFieldContainer[Failure]
     member: _cluster_pb2.Member
     proof: _cluster_pb2.Proof
     flushed: _containers.RepeatedCompositeFieldContainer[Flushed]
-    def __init__(self, outputs: _Optional[_Iterable[_Union[Output, _Mapping]]] = ..., failures: _Optional[_Iterable[_Union[Failure, _Mapping]]] = ..., member: _Optional[_Union[_cluster_pb2.Member, _Mapping]] = ..., proof: _Optional[_Union[_cluster_pb2.Proof, _Mapping]] = ..., flushed: _Optional[_Iterable[_Union[Flushed, _Mapping]]] = ...) -> None: ...
+    cache: _containers.RepeatedCompositeFieldContainer[CacheEvents]
+    answers: _containers.RepeatedCompositeFieldContainer[NodeAnswer]
+    def __init__(self, outputs: _Optional[_Iterable[_Union[Output, _Mapping]]] = ..., failures: _Optional[_Iterable[_Union[Failure, _Mapping]]] = ..., member: _Optional[_Union[_cluster_pb2.Member, _Mapping]] = ..., proof: _Optional[_Union[_cluster_pb2.Proof, _Mapping]] = ..., flushed: _Optional[_Iterable[_Union[Flushed, _Mapping]]] = ..., cache: _Optional[_Iterable[_Union[CacheEvents, _Mapping]]] = ..., answers: _Optional[_Iterable[_Union[NodeAnswer, _Mapping]]] = ...) -> None: ...
+
+class CacheEvents(_message.Message):
+    __slots__ = ("number", "reset", "on_device", "on_host", "gone")
+    NUMBER_FIELD_NUMBER: _ClassVar[int]
+    RESET_FIELD_NUMBER: _ClassVar[int]
+    ON_DEVICE_FIELD_NUMBER: _ClassVar[int]
+    ON_HOST_FIELD_NUMBER: _ClassVar[int]
+    GONE_FIELD_NUMBER: _ClassVar[int]
+    number: int
+    reset: bool
+    on_device: _containers.RepeatedScalarFieldContainer[int]
+    on_host: _containers.RepeatedScalarFieldContainer[int]
+    gone: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, number: _Optional[int] = ..., reset: _Optional[bool] = ..., on_device: _Optional[_Iterable[int]] = ..., on_host: _Optional[_Iterable[int]] = ..., gone: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Flushed(_message.Message):
     __slots__ = ("id", "pages")

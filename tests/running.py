@@ -43,7 +43,7 @@ class RunningCluster:
         self.url = self.grpc_address = self.process = None
         self.log_path = log_path
         # Tests run side by side, and threads that wait for each other waste a shared core.
-        self._env = os.environ | {"BATON_THREADS": "1"} | (env or {})
+        self._env = os.environ | {"BATON_THREADS": "1", "BATON_LOCAL_PREFILL": "fallback"} | (env or {})
         self._baton = baton
         self._started = []
 

@@ -3,7 +3,8 @@
 from bisect import bisect_right
 from collections import deque
 
-from baton.engine.core.step_cost import LIGHT_ROWS, StepCost, Work
+from baton.cluster.costs import LIGHT_ROWS, Work, chunk_pairs
+from baton.engine.core.step_cost import StepCost
 
 # Prompts advance by this much even where the streams alone miss the target.
 LEAST_CHUNK_TOKENS = 16
@@ -51,7 +52,7 @@ class TimedBudget(Budget):
 
     def _with(self, start: int, tokens: int) -> Work:
         work, rows = self.work, -(-(self._rows + tokens) // self._row_multiple) * self._row_multiple
-        pairs, keys = work.chunk_pairs + tokens * (2 * start + tokens + 1) // 2, work.chunk_keys + start + tokens
+        pairs, keys = work.chunk_pairs + chunk_pairs(start, start + tokens), work.chunk_keys + start + tokens
         return Work(0, 1, rows, max(0, rows - LIGHT_ROWS), work.stream_keys, pairs, keys)
 
 

@@ -1,23 +1,15 @@
 """A radix tree over token prefixes, with one page on each edge.
 
-A node is addressed by the digest of its whole path, so the tree is a flat dictionary, and the same key names the same
-KV on every node of a cluster. The digest is cryptographic because a collision would hand one tenant another's KV.
+A node is addressed by the digest of its whole path (`cluster/page_keys.py`), so the tree is a flat dictionary.
 """
 
-from array import array
 from collections import OrderedDict
 from collections.abc import Iterable
-from hashlib import sha256
+
+from baton.cluster.page_keys import extend_keys as extend_keys
 
 # A router's id, and its name for the session.
 SessionKey = tuple[str, str]
-
-
-def extend_keys(keys: list[bytes], tokens: "array[int]", namespace: str, page_size: int, page_count: int) -> None:
-    """Grows `keys` to cover the first `page_count` pages of `tokens`."""
-    for index in range(len(keys), page_count):
-        parent = keys[-1] if keys else sha256(b"namespace:" + namespace.encode()).digest()
-        keys.append(sha256(parent + tokens[index * page_size : (index + 1) * page_size].tobytes()).digest())
 
 
 class PrefixCache:

@@ -13,10 +13,11 @@ from bisect import bisect_left, insort
 from collections.abc import Callable, Iterator
 from operator import attrgetter
 
+from baton.cluster.page_keys import extend_keys
 from baton.engine.core.pacing import Budget, Pacer
 from baton.engine.core.page_pool import PagePool
 from baton.engine.core.plan import Plan, Sampled, Span
-from baton.engine.core.prefix_cache import SessionKey, extend_keys
+from baton.engine.core.prefix_cache import SessionKey
 from baton.engine.core.sequence import Guide, Sequence, Status
 from baton.proto.cluster_pb2 import Load
 

@@ -5,7 +5,8 @@ from least squares on relative errors, in which older steps count for less and l
 """
 
 from operator import mul
-from typing import NamedTuple
+
+from baton.cluster.costs import Work
 
 # Each step that is observed leaves earlier steps of its kind this much of their weight.
 MEMORY = 0.99
@@ -13,23 +14,6 @@ MEMORY = 0.99
 MOST_SURPRISE = 2.0
 STEPS_TO_SETTLE = 4
 SWEEPS = 16
-# Up to about here a GPU's matmuls wait for their weights, and a further row costs little.
-LIGHT_ROWS = 192
-
-
-class Work(NamedTuple):
-    """The terms of a step's time. Decode and mixed steps run different kernels, so each has its own fixed cost."""
-
-    decode: int  # 1 or 0
-    mixed: int
-    rows: int
-    dense_rows: int  # those beyond LIGHT_ROWS
-    stream_keys: int
-    # A chunk's attention, in pairs of a token and a key, and in keys alone for a chunk too short to fill the device.
-    chunk_pairs: int
-    chunk_keys: int
-
-
 TERMS = range(len(Work._fields))
 
 
