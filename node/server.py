@@ -9,9 +9,10 @@ from typing import Any
 from prometheus_client import CollectorRegistry
 
 from baton.cluster.addresses import advertised_host, join_address, listen
+from baton.cluster.admin_results import done, refused
 from baton.cluster.channels import new_server
 from baton.cluster.introspection import Health
-from baton.cluster.membership import Membership, new_member, open_membership
+from baton.cluster.membership import Membership, new_member, open_membership, role_name
 from baton.cluster.metrics import serve_metrics
 from baton.cluster.process import run_service
 from baton.cluster.secret import cluster_secret
@@ -21,6 +22,7 @@ from baton.node.engine_process import EngineLost, EngineProcess
 from baton.node.metrics import LoadCollector
 from baton.node.service import NodeService
 from baton.proto import node_pb2, node_pb2_grpc
+from baton.proto.admin_pb2 import AdminRequest, AdminResult
 from baton.proto.cluster_pb2 import STATE_DRAINING, STATE_PAUSED, STATE_READY, STATE_STARTING, Member, Role
 
 HEALTH_INTERVAL_S = 0.5
@@ -59,8 +61,8 @@ async def _serve(settings: Settings, role: Role, stop: asyncio.Event) -> None:
             work = (engine.read_reports(node.on_report), engine.watch(), node.live(stop, health))
             tasks = [asyncio.create_task(coroutine) for coroutine in work]
             try:
-                done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
-                done.pop().result()
+                ended, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+                ended.pop().result()
             finally:
                 for task in tasks:
                     task.cancel()
@@ -74,7 +76,7 @@ class _Node:
     def __init__(
         self, member: Member, secret: str, engine: EngineProcess, membership: Membership, collector: LoadCollector
     ) -> None:
-        self.service = NodeService(member, secret, engine.send)
+        self.service = NodeService(member, secret, engine.send, self._answer)
         self._member = member
         self._engine = engine
         self._membership = membership
@@ -113,6 +115,23 @@ class _Node:
             self._collector.load = report.load
         if report.drained:
             self._drained.set()
+
+    def _answer(self, request: AdminRequest) -> AdminResult | None:
+        if self._member.state == STATE_STARTING:
+            return refused(self._member.id, "it is still starting")
+        if request.HasField("set_role"):
+            return self._set_role(request.set_role.role)
+        return None
+
+    def _set_role(self, role: Role) -> AdminResult:
+        """The engine has no role. Routers get the new record, and the jobs that they sent before it go on."""
+        member = self._member
+        if member.state == STATE_DRAINING:
+            return refused(member.id, "it is draining")
+        if role != member.role:
+            log.info("%s is now a %s node", member.id, role_name(role))
+        self._update(role=role)
+        return done(member.id, role=role_name(role), previous_role=role_name(member.role))
 
     def _update(self, **changes: Any) -> None:
         if any(getattr(self._member, name) != value for name, value in changes.items()):

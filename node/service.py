@@ -8,6 +8,7 @@ import grpc
 from baton.cluster.channels import serve_stream
 from baton.cluster.outgoing import Outgoing
 from baton.cluster.secret import WRONG_SECRET, Handshake
+from baton.proto.admin_pb2 import AdminRequest, AdminResult
 from baton.proto.cluster_pb2 import Member
 from baton.proto.node_pb2 import EngineCommand, EngineReport, NodeFrame, RouterFrame
 from baton.proto.node_pb2_grpc import NodeServicer
@@ -18,7 +19,16 @@ GREETING_TIMEOUT_S = 10.0
 
 
 class NodeService(NodeServicer):
-    def __init__(self, member: Member, secret: str, command: Callable[[EngineCommand], None]) -> None:
+    """`answer` gets each admin call first, and leaves it to the engine by returning None."""
+
+    def __init__(
+        self,
+        member: Member,
+        secret: str,
+        command: Callable[[EngineCommand], None],
+        answer: Callable[[AdminRequest], AdminResult | None] = lambda _: None,
+    ) -> None:
+        self._answer = answer
         self._member = member
         self._secret = secret
         self._command = command
@@ -84,6 +94,10 @@ class NodeService(NodeServicer):
             command = EngineCommand()
             command.frame.CopyFrom(frame)  # twice as quick as the constructor, for a long prompt
             command.frame.router_id = router_id
+            for call in frame.calls:
+                if (result := self._answer(call.request)) is not None:
+                    command.frame.calls.remove(call)
+                    stream.message().answers.add(id=call.id, result=result)
             self._command(command)
             if frame.released:
                 self.holders.discard(router_id)

@@ -26,7 +26,7 @@ from baton.proto import cluster_pb2 as baton_dot_proto_dot_cluster__pb2
 from google.protobuf import struct_pb2 as google_dot_protobuf_dot_struct__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17\x62\x61ton/proto/admin.proto\x12\x08\x62\x61ton.v1\x1a\x19\x62\x61ton/proto/cluster.proto\x1a\x1cgoogle/protobuf/struct.proto\"J\n\x0c\x41\x64minRequest\x12\x0b\n\x03ids\x18\x01 \x03(\t\x12%\n\x08set_role\x18\x02 \x01(\x0b\x32\x11.baton.v1.SetRoleH\x00\x42\x06\n\x04\x63\x61ll\"\'\n\x07SetRole\x12\x1c\n\x04role\x18\x01 \x01(\x0e\x32\x0e.baton.v1.Role\"7\n\rAdminResponse\x12&\n\x07results\x18\x01 \x03(\x0b\x32\x15.baton.v1.AdminResult\"Q\n\x0b\x41\x64minResult\x12\n\n\x02id\x18\x01 \x01(\t\x12\r\n\x05\x65rror\x18\x02 \x01(\t\x12\'\n\x06result\x18\x03 \x01(\x0b\x32\x17.google.protobuf.Structb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17\x62\x61ton/proto/admin.proto\x12\x08\x62\x61ton.v1\x1a\x19\x62\x61ton/proto/cluster.proto\x1a\x1cgoogle/protobuf/struct.proto\"J\n\x0c\x41\x64minRequest\x12\x0b\n\x03ids\x18\x01 \x03(\t\x12%\n\x08set_role\x18\x02 \x01(\x0b\x32\x11.baton.v1.SetRoleH\x00\x42\x06\n\x04\x63\x61ll\"\'\n\x07SetRole\x12\x1c\n\x04role\x18\x01 \x01(\x0e\x32\x0e.baton.v1.Role\"7\n\rAdminResponse\x12&\n\x07results\x18\x01 \x03(\x0b\x32\x15.baton.v1.AdminResult\"\xdc\x01\n\x0b\x41\x64minResult\x12\n\n\x02id\x18\x01 \x01(\t\x12\r\n\x05\x65rror\x18\x02 \x01(\t\x12\'\n\x06result\x18\x03 \x01(\x0b\x32\x17.google.protobuf.Struct\x12*\n\x05\x63\x61use\x18\x04 \x01(\x0e\x32\x1b.baton.v1.AdminResult.Cause\"]\n\x05\x43\x61use\x12\x15\n\x11\x43\x41USE_UNSPECIFIED\x10\x00\x12\x11\n\rCAUSE_REFUSED\x10\x01\x12\x14\n\x10\x43\x41USE_UNKNOWN_ID\x10\x02\x12\x14\n\x10\x43\x41USE_UNANSWERED\x10\x03\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -39,6 +39,8 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_SETROLE']._serialized_end=209
   _globals['_ADMINRESPONSE']._serialized_start=211
   _globals['_ADMINRESPONSE']._serialized_end=266
-  _globals['_ADMINRESULT']._serialized_start=268
-  _globals['_ADMINRESULT']._serialized_end=349
+  _globals['_ADMINRESULT']._serialized_start=269
+  _globals['_ADMINRESULT']._serialized_end=489
+  _globals['_ADMINRESULT_CAUSE']._serialized_start=396
+  _globals['_ADMINRESULT_CAUSE']._serialized_end=489
 # @@protoc_insertion_point(module_scope)

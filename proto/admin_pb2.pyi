@@ -1,6 +1,7 @@
 from baton.proto import cluster_pb2 as _cluster_pb2
 from google.protobuf import struct_pb2 as _struct_pb2
 from google.protobuf.internal import containers as _containers
+from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
 from collections.abc import Iterable as _Iterable, Mapping as _Mapping
@@ -29,11 +30,23 @@ class AdminResponse(_message.Message):
     def __init__(self, results: _Optional[_Iterable[_Union[AdminResult, _Mapping]]] = ...) -> None: ...
 
 class AdminResult(_message.Message):
-    __slots__ = ("id", "error", "result")
+    __slots__ = ("id", "error", "result", "cause")
+    class Cause(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+        __slots__ = ()
+        CAUSE_UNSPECIFIED: _ClassVar[AdminResult.Cause]
+        CAUSE_REFUSED: _ClassVar[AdminResult.Cause]
+        CAUSE_UNKNOWN_ID: _ClassVar[AdminResult.Cause]
+        CAUSE_UNANSWERED: _ClassVar[AdminResult.Cause]
+    CAUSE_UNSPECIFIED: AdminResult.Cause
+    CAUSE_REFUSED: AdminResult.Cause
+    CAUSE_UNKNOWN_ID: AdminResult.Cause
+    CAUSE_UNANSWERED: AdminResult.Cause
     ID_FIELD_NUMBER: _ClassVar[int]
     ERROR_FIELD_NUMBER: _ClassVar[int]
     RESULT_FIELD_NUMBER: _ClassVar[int]
+    CAUSE_FIELD_NUMBER: _ClassVar[int]
     id: str
     error: str
     result: _struct_pb2.Struct
-    def __init__(self, id: _Optional[str] = ..., error: _Optional[str] = ..., result: _Optional[_Union[_struct_pb2.Struct, _Mapping]] = ...) -> None: ...
+    cause: AdminResult.Cause
+    def __init__(self, id: _Optional[str] = ..., error: _Optional[str] = ..., result: _Optional[_Union[_struct_pb2.Struct, _Mapping]] = ..., cause: _Optional[_Union[AdminResult.Cause, str]] = ...) -> None: ...

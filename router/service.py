@@ -13,8 +13,10 @@ from baton.cluster.errors import RequestError
 from baton.cluster.keys import Keys
 from baton.cluster.outgoing import Outgoing
 from baton.proto import inference_pb2 as pb
+from baton.proto.admin_pb2 import AdminRequest, AdminResponse
 from baton.proto.cluster_pb2 import ROLE_PREFILL, STATE_STARTING, Member
 from baton.proto.inference_pb2_grpc import InferenceServicer
+from baton.router.admin import Admin
 from baton.router.admission import Admission
 from baton.router.flushes import Flushes
 from baton.router.multiplex import Multiplexed
@@ -40,6 +42,7 @@ ERROR_KEY = "baton-error-bin"
 # Metadata is limited to a few kilobytes, and the status has the message once more.
 MAX_ERROR_BYTES = 1500
 FLUSH_TIMEOUT_S = 30.0
+ADMIN_TIMEOUT_S = 30.0
 
 
 class InferenceService(InferenceServicer):
@@ -52,7 +55,9 @@ class InferenceService(InferenceServicer):
         fleet: Fleet,
         peers: Peers,
         flushes: Flushes,
+        admin: Admin | None = None,
     ) -> None:
+        self._admin = admin
         self._member = member
         self._model_name = model_name
         self._admission = admission
@@ -160,8 +165,13 @@ class InferenceService(InferenceServicer):
         self, request: pb.FlushCacheRequest, context: grpc.aio.ServicerContext
     ) -> pb.FlushCacheResponse:
         async with self._serving(context, admin_call="flush_cache"):
-            # Short of the caller's deadline, so that it hears which nodes were silent.
-            return await self._flushes.flush(min(FLUSH_TIMEOUT_S, 0.9 * (context.time_remaining() or math.inf)))
+            return await self._flushes.flush(_wait_s(context, FLUSH_TIMEOUT_S))
+
+    async def Admin(self, request: AdminRequest, context: grpc.aio.ServicerContext) -> AdminResponse:
+        async with self._serving(context, admin_call=request.WhichOneof("call") or "Admin") as authorization:
+            if self._admin is None:
+                raise RequestError("this router takes no admin calls", code=pb.ERROR_CODE_FORBIDDEN)
+            return await self._admin.call(request, authorization, _wait_s(context, ADMIN_TIMEOUT_S))
 
     def why_not_ready(self) -> str:
         """Empty if a request would be served."""
@@ -183,11 +193,11 @@ class InferenceService(InferenceServicer):
             stream.events.close()
 
     @asynccontextmanager
-    async def _serving(self, context: grpc.aio.ServicerContext, admin_call: str = "") -> AsyncIterator[None]:
+    async def _serving(self, context: grpc.aio.ServicerContext, admin_call: str = "") -> AsyncIterator[str]:
         """Checks the key, and turns a refusal into the call's status."""
-        await self._authorize(context, admin_call)
+        authorization = await self._authorize(context, admin_call)
         try:
-            yield
+            yield authorization
         except RequestError as error:
             await _fail(context, error.to_proto())
 
@@ -201,6 +211,11 @@ class InferenceService(InferenceServicer):
         except RequestError as error:
             await _fail(context, error.to_proto())
         return authorization
+
+
+def _wait_s(context: grpc.aio.ServicerContext, longest_s: float) -> float:
+    """Short of the caller's deadline, so that it hears which nodes were silent."""
+    return min(longest_s, 0.9 * (context.time_remaining() or math.inf))
 
 
 async def _fail(context: grpc.aio.ServicerContext, error: pb.Error) -> None:
