@@ -33,6 +33,9 @@ class IpcTransport:
         self.block_pages = max(1, (GPU_BLOCK_BYTES if pool.is_cuda else CPU_BLOCK_BYTES) // pool[:, 0].nbytes)
         self.early_layer_pages = (GPU_EARLY_BYTES if pool.is_cuda else CPU_EARLY_BYTES) // pool[0, 0].nbytes
 
+    def introduce(self, welcome: Welcome) -> None:
+        """`Welcome.pool` comes from `NodeMemory`."""
+
     def packer(self) -> "IpcTransport":
         return self
 

@@ -63,7 +63,7 @@ class SocketLink:
         """The sender's side: rooms being joined and left."""
         while not self.down:
             frame = connection.read(RoomFrame)
-            if frame.WhichOneof("body") in ("join", "close"):
+            if frame.WhichOneof("body") in ("join", "fetch", "close"):
                 self._deliver(frame)
 
     def read_pages(self, connection: Connection, unpacker: Unpacker, landings: Landings) -> None:
@@ -72,8 +72,8 @@ class SocketLink:
             frame = connection.read(RoomFrame)
             if frame.HasField("pages"):
                 pages = frame.pages
-                unpacker.read(pages, connection.read_into)
                 try:
+                    unpacker.read(pages, connection.read_into)
                     with landings.writing(frame.attempt, pages.first_page, len(pages.source_pages)) as pool_pages:
                         if pool_pages is None:
                             continue

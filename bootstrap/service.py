@@ -113,7 +113,10 @@ class Bootstrap:
         link.block_pages = min(transport.block_pages for transport in self._transports.values())
         link.early_layer_pages = min(transport.early_layer_pages for transport in self._transports.values())
         with link.guarding():
-            connection.write(Welcome(transports=list(self._transports), pool=self._shared_pool, proof=proof))
+            welcome = Welcome(transports=list(self._transports), pool=self._shared_pool, proof=proof)
+            for transport in self._transports.values():
+                transport.introduce(welcome)
+            connection.write(welcome)
             link.read_requests(connection)
         del self._accepted[hello.link_id]
 

@@ -1,4 +1,4 @@
-"""A buffer in host memory, between a pool and a socket.
+"""A buffer between a pool and the network.
 
 Every torch call gives up the interpreter's lock, and a frame's dozens of them, on many lanes, starve the thread that
 launches the model. So runs of adjacent pages move by address. On a GPU that also leaves the work to the copy engines,
@@ -7,6 +7,7 @@ where a kernel would take turns with the model's.
 
 import ctypes
 from collections.abc import Sequence
+from functools import cached_property
 from itertools import pairwise
 
 import torch
@@ -19,10 +20,16 @@ from baton.kernels.pages import gather_pages, scatter_pages
 LEAST_RUN_BYTES = 32 << 10
 
 
+def run_starts(pages: Sequence[int]) -> list[int]:
+    """The indices at which a run of adjacent pages begins."""
+    return [index for index, page in enumerate(pages) if not index or page != pages[index - 1] + 1]
+
+
 class Staging:
     """Holds [layers, pages, ...] from its start. For one thread. Each move has finished when it returns."""
 
-    def __init__(self, pool: torch.Tensor, size_bytes: int) -> None:
+    def __init__(self, pool: torch.Tensor, size_bytes: int, on_device: bool = False) -> None:
+        """The buffer is in host memory unless `on_device`."""
         assert pool.is_contiguous()
         self._pool = pool
         self._pool_address, self._layer_bytes, self.layer_page_bytes = (
@@ -30,10 +37,17 @@ class Staging:
             pool[0].nbytes,
             pool[0, 0].nbytes,
         )
-        self._buffer = torch.empty(size_bytes, dtype=torch.uint8, pin_memory=pool.is_cuda)
-        self.bytes = self._buffer.numpy().data
+        if on_device:
+            self.buffer = torch.empty(size_bytes, dtype=torch.uint8, device=pool.device)
+        else:
+            self.buffer = torch.empty(size_bytes, dtype=torch.uint8, pin_memory=pool.is_cuda)
         self._copier = Copier(pool.device)
         self._cuda = CudaCopies(pool.device) if pool.is_cuda else None
+
+    @cached_property
+    def bytes(self) -> memoryview:
+        """Of a buffer in host memory."""
+        return self.buffer.numpy().data
 
     def gather(self, layers: slice, pages: Sequence[int]) -> None:
         if runs := self._runs(layers, pages):
@@ -56,11 +70,11 @@ class Staging:
         page_bytes = self.layer_page_bytes
         assert 0 <= layers.start < layers.stop <= self._pool.shape[0]
         assert min(pages) >= 0 and max(pages) < self._pool.shape[1]
-        assert (layers.stop - layers.start) * len(pages) * page_bytes <= len(self.bytes)
-        starts = [index for index, page in enumerate(pages) if not index or page != pages[index - 1] + 1]
+        assert (layers.stop - layers.start) * len(pages) * page_bytes <= self.buffer.nbytes
+        starts = run_starts(pages)
         if len(pages) * page_bytes < len(starts) * LEAST_RUN_BYTES:
             return []
-        runs, in_buffer = [], self._buffer.data_ptr()
+        runs, in_buffer = [], self.buffer.data_ptr()
         for layer in range(layers.start, layers.stop):
             for start, stop in pairwise([*starts, len(pages)]):
                 size = (stop - start) * page_bytes
@@ -80,4 +94,4 @@ class Staging:
 
     def _block(self, layers: slice, pages: Sequence[int]) -> torch.Tensor:
         shape = (layers.stop - layers.start, len(pages), *self._pool.shape[2:])
-        return self._buffer[: shape[0] * shape[1] * self.layer_page_bytes].view(self._pool.dtype).view(shape)
+        return self.buffer[: shape[0] * shape[1] * self.layer_page_bytes].view(self._pool.dtype).view(shape)

@@ -31,6 +31,9 @@ class TcpTransport:
         self.block_pages = max(1, SENT_BLOCK_BYTES // pool[:, 0].nbytes)
         self.early_layer_pages = (GPU_EARLY_BYTES if pool.is_cuda else CPU_EARLY_BYTES) // pool[0, 0].nbytes
 
+    def introduce(self, welcome: Welcome) -> None:
+        """A peer needs only the socket."""
+
     def packer(self) -> "_Lane":
         return _Lane(self._pool, self._leases, self.block_pages)
 

@@ -22,7 +22,10 @@ class Unpacker(Protocol):
     """The receiving end of one connection, used by that connection's thread alone."""
 
     def read(self, pages: Pages, read_into: Callable[[memoryview], None]) -> None:
-        """Takes what follows `pages` off the socket. It touches no pool, since the peer may stall it."""
+        """Takes in the bytes of `pages`. It touches no pool, since the peer may stall it.
+
+        An `OSError` ends the link. A `TransferError` ends one attempt, so nothing of it may be left on the socket.
+        """
 
     def land(self, pages: Pages, pool_pages: "array[int]") -> None:
         """Returns once `pages` are in the pool, whole. Raises `TransferError`."""
@@ -37,6 +40,9 @@ class Transport(Protocol):
     # As in `Link`.
     block_pages: int
     early_layer_pages: int
+
+    def introduce(self, welcome: Welcome) -> None:
+        """Adds what a peer's `unpacker` needs."""
 
     def packer(self) -> Packer: ...
 
