@@ -1,5 +1,7 @@
 """Membership in etcd: a leased key for each member under /baton/<cluster>/members/, and a watch on them all.
 
+A node watches only its own key, or the traffic would grow with the square of the cluster's size.
+
 We talk to one endpoint at a time. Any failure ends that connection, and the next one, to the next endpoint, starts
 from nothing: log in, renew or replace the lease, put our record, list, and watch from the list's revision.
 """
@@ -24,6 +26,8 @@ from baton.cluster.settings import Settings
 
 LEASE_S = 8
 CALL_TIMEOUT_S = 2.0
+# All members together write their loads about this often at most.
+LOAD_WRITES_PER_S = 50
 DEFAULT_PORT = 2379
 URL = re.compile(r"(?:(?P<scheme>https?)://)?(?P<host>[\w.-]+|\[[0-9a-fA-F:.]+\])(?::(?P<port>[0-9]{1,5}))?/?")
 
@@ -111,6 +115,10 @@ class _Connection:
     def list_prefix(self, prefix: bytes) -> Any:
         return self._call(self._kv.Range, rpc_pb2.RangeRequest(key=prefix, range_end=_prefix_end(prefix)))
 
+    def count_prefix(self, prefix: bytes) -> int:
+        request = rpc_pb2.RangeRequest(key=prefix, range_end=_prefix_end(prefix), count_only=True, serializable=True)
+        return self._call(self._kv.Range, request).count
+
     def watch_prefix(self, prefix: bytes, revision: int) -> Iterator[Any]:
         """etcd keeps sending after our side of the stream has ended."""
         create = rpc_pb2.WatchCreateRequest(key=prefix, range_end=_prefix_end(prefix), start_revision=revision)
@@ -128,8 +136,10 @@ def _prefix_end(prefix: bytes) -> bytes:
 class EtcdStore:
     period_s = 1.0
 
-    def __init__(self, access: EtcdAccess, cluster: str, lease_s: int = LEASE_S) -> None:
+    def __init__(self, access: EtcdAccess, cluster: str, lease_s: int = LEASE_S, sees_others: bool = True) -> None:
+        self.load_period_s = 0.0
         self._access = access
+        self._sees_others = sees_others
         self._prefix = f"/baton/{cluster}/members/".encode()
         self._lease_s = lease_s
         self._endpoint = 0
@@ -144,6 +154,8 @@ class EtcdStore:
         self._missing_until: dict[str, float] = {}
 
     def sync(self, own: tuple[str, bytes] | None, on_view: Callable[[dict[str, bytes]], None]) -> None:
+        if own is None and not self._sees_others:
+            return on_view({})
         failures = {}
         # A connection that worked until now gets a second chance: its token may just have expired.
         for _ in range(len(self._access.addresses) + (self._connection is not None)):
@@ -173,8 +185,8 @@ class EtcdStore:
         if own is not None:
             self._publish(connection, own)
         if self._watcher is None:
-            revision = self._list(connection, on_view)
-            replies = connection.watch_prefix(self._prefix, revision + 1)
+            prefix = self._prefix + (own[0].encode() if own and not self._sees_others else b"")
+            replies = connection.watch_prefix(prefix, self._list(connection, prefix, on_view) + 1)
             self._watcher = threading.Thread(target=self._watch, args=(replies, on_view), name="etcd", daemon=True)
             self._watcher.start()
         elif own is None:
@@ -205,9 +217,10 @@ class EtcdStore:
         if own != self._stored or name not in self._records:
             connection.put(self._prefix + name.encode(), record, self._lease)
             self._stored = own
+            self.load_period_s = connection.count_prefix(self._prefix) / LOAD_WRITES_PER_S
 
-    def _list(self, connection: _Connection, on_view: Callable[[dict[str, bytes]], None]) -> int:
-        listing = connection.list_prefix(self._prefix)
+    def _list(self, connection: _Connection, prefix: bytes, on_view: Callable[[dict[str, bytes]], None]) -> int:
+        listing = connection.list_prefix(prefix)
         listed = {self._name(entry.key): entry.value for entry in listing.kvs}
         with self._lock:
             deadline = time.monotonic() + self._lease_s

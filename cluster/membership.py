@@ -7,10 +7,12 @@ the event loop. Nothing waits for the store: readers get the last known view.
 import asyncio
 import logging
 import os
+import random
 import re
 import secrets
 import threading
 import time
+from collections import deque
 from collections.abc import Callable, Mapping
 from typing import Protocol, Self
 
@@ -31,6 +33,8 @@ class Store(Protocol):
     """Records by member id. Only the membership thread calls a store."""
 
     period_s: float
+    # How long a change of load alone may wait, on average, so that a large cluster does not swamp the store.
+    load_period_s: float
 
     def sync(self, own: tuple[str, bytes] | None, on_view: Callable[[dict[str, bytes]], None]) -> None:
         """Keeps this process's id and record stored and leased, and views coming. ConnectionError if it cannot."""
@@ -48,6 +52,7 @@ class Membership:
         self._reader = RecordReader()
         self._callbacks: list[Callable[[], None]] = []
         self._own: Member | None = None
+        self._unread: deque[dict[str, bytes]] = deque(maxlen=1)
         self._first_view = asyncio.Event()
         self._wake = threading.Event()
         self._closing = False
@@ -67,11 +72,14 @@ class Membership:
         await asyncio.to_thread(self._thread.join, WITHDRAW_WAIT_S)
 
     def announce(self, member: Member) -> None:
-        """Publishes a copy of `member`: at once if its state changed, else with the next renewal of the lease."""
+        """Publishes a copy of `member`: at once if its state, role or planning changed, else with a lease's renewal.
+
+        A load that routers get on their streams waits longer in a large cluster.
+        """
         previous, latest = self._own, Member()
         latest.CopyFrom(member)
         self._own = latest
-        if previous is None or previous.state != latest.state:
+        if previous is None or _standing(previous) != _standing(latest):
             self._wake.set()
 
     def subscribe(self, callback: Callable[[], None]) -> None:
@@ -79,9 +87,11 @@ class Membership:
         self._callbacks.append(callback)
 
     def _keep_in_sync(self) -> None:
-        encoded, own, failing = None, None, False
+        encoded, own, failing, load_due = Member(), None, False, 0.0
         while not self._closing:
-            if (member := self._own) is not None and member != encoded:
+            if load_is_due := (now := time.monotonic()) >= load_due:
+                load_due = now + self._store.load_period_s * random.uniform(0.5, 1.5)  # or all would write together
+            if (member := self._own) is not None and member != encoded and (load_is_due or _is_news(member, encoded)):
                 encoded, own = member, (member.id, encode_record(member))
             try:
                 self._store.sync(own, self._on_view)
@@ -97,15 +107,32 @@ class Membership:
 
     def _on_view(self, records: dict[str, bytes]) -> None:
         if not self._closing:
-            self._loop.call_soon_threadsafe(self._apply, records)
+            self._unread.append(records)
+            self._loop.call_soon_threadsafe(self._apply)
 
-    def _apply(self, records: dict[str, bytes]) -> None:
+    def _apply(self) -> None:
+        """Reads only the latest of a burst of views."""
+        if not self._unread:
+            return
         self._first_view.set()
-        members = self._reader.read(records)
+        members = self._reader.read(self._unread.pop())
         if members != self.members and not self._closing:
             self.members = members
             for callback in self._callbacks:
                 callback()
+
+
+def _standing(member: Member) -> tuple[object, ...]:
+    return member.state, member.role, member.HasField("planning"), member.planning
+
+
+def _is_news(member: Member, stored: Member) -> bool:
+    """Whether `member` says more than routers hear from it directly. With no router, the store is the only source."""
+    return not member.routers or _without_load(member) != _without_load(stored)
+
+
+def _without_load(member: Member) -> dict[str, object]:
+    return {field.name: value for field, value in member.ListFields() if field.name not in ("load", "routers")}
 
 
 def new_member(role: Role, host: str, address: str, metrics_address: str) -> Member:
@@ -145,9 +172,10 @@ def check_membership(settings: Settings) -> None:
             raise StartError(f"--{name.replace('_', '-')} needs --etcd")
 
 
-def open_membership(settings: Settings) -> Membership:
+def open_membership(settings: Settings, sees_others: bool = True) -> Membership:
+    """Without `sees_others`, `members` need not list them, which spares etcd a copy of every write."""
     if not settings.etcd:
         return Membership(RunDirectoryStore(cluster_name(settings)))
     from baton.cluster.etcd import EtcdStore, etcd_access  # its stubs are slow to import
 
-    return Membership(EtcdStore(etcd_access(settings), cluster_name(settings)))
+    return Membership(EtcdStore(etcd_access(settings), cluster_name(settings), sees_others=sees_others))

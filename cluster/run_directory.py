@@ -26,6 +26,7 @@ def run_directory(cluster: str) -> Path:
 
 class RunDirectoryStore:
     period_s = 0.4
+    load_period_s = 0.0
 
     def __init__(self, cluster: str, lease_s: float = LEASE_S) -> None:
         self._path = run_directory(cluster)

@@ -10,11 +10,11 @@ from aetcd.rpc import rpc_pb2 as etcd_pb
 
 from baton.cluster import etcd as etcd_store
 from baton.cluster.errors import StartError
-from baton.cluster.membership import check_membership
+from baton.cluster.membership import check_membership, open_membership
 from baton.cluster.settings import Settings
 from tests.cluster.certificates import make_certificate
 from tests.cluster.etcd_server import etcd_servers
-from tests.cluster.members import eventually, joined, membership_of
+from tests.cluster.members import decode_member, eventually, joined, membership_of
 
 EVERY_KEY = etcd_pb.RangeRequest(key=b"\0", range_end=b"\0")
 
@@ -85,6 +85,28 @@ async def test_a_member_whose_lease_or_key_was_taken_away_registers_again(etcd):
         etcd.call("KV", "DeleteRange", etcd_pb.DeleteRangeRequest(key=first.key))
         await eventually(stored)
         assert stored()[0].value == first.value
+
+
+async def test_in_a_large_cluster_a_node_sees_only_itself_and_writes_its_load_only_for_want_of_routers(
+    etcd, monkeypatch
+):
+    monkeypatch.setattr(etcd_store, "LOAD_WRITES_PER_S", 0.001)
+    monkeypatch.setattr(etcd_store.EtcdStore, "period_s", 0.02)
+    settings, member = Settings(etcd=etcd.url), decode_member()
+    async with joined(settings) as (watcher, _), open_membership(settings, sees_others=False) as node:
+        member.routers.append("router-1")
+        for _ in range(2):  # by the second record it knows the cluster's size
+            member.progress += "."
+            await report_reaches(watcher, node, member)
+        member.load.running = 99
+        node.announce(member)
+        await asyncio.sleep(0.3)
+        assert watcher.members[member.id].load.running == 2
+        member.ClearField("routers")
+        await report_reaches(watcher, node, member)
+        assert list(node.members) == [member.id]
+        etcd.call("KV", "DeleteRange", etcd_pb.DeleteRangeRequest(key=b"\0", range_end=b"\0"))
+        await eventually(lambda: len(etcd.call("KV", "Range", EVERY_KEY).kvs) == 2)
 
 
 async def test_a_compaction_between_the_list_and_the_watch_makes_it_list_again(etcd, monkeypatch):

@@ -17,7 +17,7 @@ from baton.cluster.process import spawn
 from baton.cluster.records import RecordReader, decode_record, encode_record
 from baton.cluster.run_directory import claim_if_empty, remove_abandoned, run_directory
 from baton.cluster.settings import Settings
-from baton.proto.cluster_pb2 import STATE_READY
+from baton.proto.cluster_pb2 import ROLE_PREFILL, STATE_READY, Member, Planning
 from tests.cluster import members
 from tests.cluster.etcd_server import etcd_servers
 from tests.cluster.members import decode_member, eventually, joined, membership_of
@@ -73,7 +73,7 @@ async def test_a_cluster_does_not_see_one_whose_name_extends_its_own(settings):
             assert list(membership.members) == [member.id]
 
 
-async def test_load_reports_coalesce_and_a_state_change_does_not_wait(settings):
+async def test_load_reports_coalesce_and_a_change_of_state_role_or_planning_does_not_wait(settings):
     membership, member = membership_of(settings), decode_member()
     membership._store.period_s = 300
     async with membership_of(settings) as watcher, membership:
@@ -83,9 +83,10 @@ async def test_load_reports_coalesce_and_a_state_change_does_not_wait(settings):
             membership.announce(member)
             await asyncio.sleep(0.005)
         assert watcher.members[member.id].load.running == 0
-        member.state = STATE_READY
-        membership.announce(member)
-        await eventually(lambda: watcher.members[member.id] == member)
+        for change in ({"state": STATE_READY}, {"role": ROLE_PREFILL}, {"planning": Planning()}):
+            member.MergeFrom(Member(**change))
+            membership.announce(member)
+            await eventually(lambda: watcher.members[member.id] == member)
 
 
 async def test_a_blocked_event_loop_keeps_its_lease(settings):
