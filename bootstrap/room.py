@@ -8,6 +8,8 @@
     verifies, adopts the pages
         Close                          --> ends its lease on the pages
 
+A prefix that the sender has cached moves the same way, with Fetch(keys) in place of Join and nothing computed.
+
 Either side may send Close at any time; a broken link or a missed deadline closes the room too. The sender's frames
 travel on several connections, so Pages come in any order, and a Commit may overtake them.
 """
@@ -100,6 +102,12 @@ class Room:
     def missing_pages(self) -> set[int]:
         """Those that lack any layer."""
         return {page for page in self.wanted_pages if any(bits >> page & 1 for bits in self._missing)}
+
+    @property
+    def leading_pages(self) -> int:
+        """How many have come whole, before the first that has not."""
+        firsts = ((bits & -bits).bit_length() - 1 for bits in self._missing if bits)
+        return min(firsts, default=self.wanted_pages.stop) - self.wanted_pages.start
 
     @property
     def complete(self) -> bool:

@@ -131,6 +131,11 @@ class Settings:
     )
     deterministic: bool = flag(False, NODE, "Bitwise equal results however work is batched, cached or handed off.")
     watchdog_timeout: float = flag(300.0, NODE, "Seconds after which a node whose step is stuck ends itself.", min=1)
+    profile_folder: str | None = flag(None, NODE, "Folder for /start_profile's traces; a temporary one if unset.")
+    debug_tensor_dump_folder: str | None = flag(
+        None, NODE, "Write each layer's output here; slow, and reveals prompts."
+    )
+    debug_tensor_dump_steps: int = flag(64, NODE, "Steps that a node dumps before it stops.", min=1)
 
     url: str | None = flag(None, CLIENT, "The server's URL, in place of --host and --port.")
     json: bool = flag(False, CLIENT - CHAT, "Print JSON in place of the table.")

@@ -38,7 +38,7 @@ class Receiver:
         room = self.rooms[frame.attempt]
         room.advance(frame, now)
         if room.commit is not None and (room.complete or room.commit.first.finish):
-            self._finish(self._scheduler.sequences[frame.attempt], room.commit)
+            self._finish(self._scheduler.sequences[frame.attempt], room.commit, now)
 
     def close(self, attempt: int, cause: Failure.Cause = Failure.CAUSE_UNSPECIFIED, message: str = "") -> None:
         """Gives the attempt up. Safe to call twice. With a cause, the router is told."""
@@ -48,14 +48,17 @@ class Receiver:
             if cause:
                 self._outbox.fail(job, cause, message)
 
-    def _finish(self, sequence: Sequence, commit: Commit) -> None:
+    def _finish(self, sequence: Sequence, commit: Commit, now: float) -> None:
         first = commit.first
         if commit.tokens_digest != tokens_digest(sequence.tokens) or first.position != len(sequence.tokens):
             self.close(sequence.attempt, Failure.CAUSE_HANDOFF, "the commit is for other tokens")
             return
         self._leave(sequence.attempt)
         self._outbox.relay(sequence.job, first)
+        times = sequence.times
+        times.first_token, times.transfer_s = now, max(0.0, now - times.started - commit.elapsed_s)
         if first.finish:
+            sequence.finished = True
             self._scheduler.end(sequence.attempt)
         else:
             sequence.cached_tokens = first.cached_tokens

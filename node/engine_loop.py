@@ -2,12 +2,10 @@
 
 import gc
 import json
-import queue
 import socket
 import threading
 import time
 from collections.abc import Callable
-from contextlib import suppress
 from pathlib import Path
 from typing import NoReturn
 
@@ -31,9 +29,11 @@ from baton.engine.engine import Engine
 from baton.engine.grammar import Guides
 from baton.engine.loading import LoadedModel, load_runner
 from baton.engine.processors import load_processors
+from baton.node.calibration import calibrate
 from baton.node.grammar_tokenizer import grammar_tokenizer
+from baton.node.inbox import Inbox
 from baton.node.launch import Launch
-from baton.node.worker import Event, Worker
+from baton.node.worker import Worker
 from baton.proto.cluster_pb2 import Capacity, Fingerprint
 from baton.proto.node_pb2 import EngineCommand, EngineReport
 
@@ -58,7 +58,7 @@ def run_engine(launch: Launch, receive: Callable[[], bytes], report: Callable[[E
     capacity = _capacity(settings, model, launch.bootstrap_address)
     capacity.logit_processors.extend(processors)
 
-    inbox: queue.SimpleQueue[Event] = queue.SimpleQueue()
+    inbox = Inbox()
     transports: list[Transport] = [IpcTransport(model.pool), TcpTransport(model.pool, memory.leases)]
     allowed = [transport for transport in transports if settings.transport in ("auto", transport.name)]
     greeter = Greeter(launch.node_id, capacity.fingerprint, cluster_secret(settings), mutual_tls(settings))
@@ -74,8 +74,19 @@ def run_engine(launch: Launch, receive: Callable[[], bytes], report: Callable[[E
         min(usable_cores(), MOST_MASK_THREADS),
         wake=lambda: inbox.put(EngineCommand()),
     )
+    generates = model.causal and not settings.is_embedding
+    meter = calibrate(model.runner, capacity) if generates else None
     worker = Worker(
-        engine, model.context_length, memory.leases, bootstrap.landings, bootstrap.dial, len(model.pool), guides.new
+        engine,
+        model.context_length,
+        memory.leases,
+        bootstrap.landings,
+        bootstrap.dial,
+        len(model.pool),
+        guides.new,
+        meter,
+        always_fetch=settings.kv_prefetch == "always",
+        clock=time.monotonic,
     )
 
     def read_commands() -> None:
@@ -89,17 +100,12 @@ def run_engine(launch: Launch, receive: Callable[[], bytes], report: Callable[[E
     _step_forever(worker, inbox, report)
 
 
-def _step_forever(
-    worker: Worker, inbox: "queue.SimpleQueue[Event]", report: Callable[[EngineReport], None]
-) -> NoReturn:
+def _step_forever(worker: Worker, inbox: Inbox, report: Callable[[EngineReport], None]) -> NoReturn:
     next_load_at, last_load = 0.0, worker.load()
     while True:
-        if not worker.engine.busy:
-            with suppress(queue.Empty):
-                worker.handle(inbox.get(timeout=IDLE_WAKE_S), time.monotonic())
+        for event, arrived in inbox.take(0 if worker.engine.busy else IDLE_WAKE_S):
+            worker.handle(event, arrived)
         now = time.monotonic()
-        for _ in range(inbox.qsize()):
-            worker.handle(inbox.get(), now)
         worker.step(now)
 
         message = worker.take_report()
@@ -109,7 +115,7 @@ def _step_forever(
             if now >= next_load_at or load != last_load:
                 message.load.CopyFrom(load)
                 next_load_at, last_load = now + LOAD_INTERVAL_S, load
-        if message.frames or message.HasField("load") or message.drained:
+        if message.frames or message.records or message.HasField("load") or message.drained:
             report(message)
 
 
@@ -134,6 +140,11 @@ def _capacity(settings: Settings, model: LoadedModel, bootstrap_address: str) ->
         max_running_requests=settings.max_running_requests,
         ranks=1,
         computes_prompts=settings.local_prefill != "never",
+        computes_when_faster=settings.local_prefill == "auto",
+        chunk_tokens=model.chunk_tokens,
+        itl_target_s=(settings.itl_target or 0) / 1000,
+        kv_host_tokens=settings.kv_host_tokens,
+        shares_prefixes=model.causal,
         device=f"{pool.device} ({device_kind})" if pool.is_cuda else "cpu",
         hidden_size=model.hidden_size,
         weight_bytes=model.weight_bytes,

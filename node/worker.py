@@ -1,15 +1,18 @@
-"""All that a node decides: the engine and both halves of the hand-off, with no socket, tensor or clock."""
+"""All that a node decides: the engine and both halves of the hand-off, with no socket or tensor."""
 
 from collections.abc import Callable
 
 from baton.bootstrap.landings import Landings
 from baton.bootstrap.leases import Leases
 from baton.bootstrap.room import Delivery, Link, LinkDown, Room
+from baton.decode.borrower import Borrower
 from baton.decode.receiver import Receiver
 from baton.engine.core.outbox import Outbox
 from baton.engine.core.plan import Plan
 from baton.engine.core.sequence import Guide, Sequence
+from baton.engine.core.step_meter import StepMeter
 from baton.engine.engine import Engine
+from baton.prefill.lender import Lender
 from baton.prefill.sender import Sender
 from baton.proto.cluster_pb2 import Load
 from baton.proto.node_pb2 import EngineCommand, EngineReport, Failure, Job, Peer
@@ -19,6 +22,7 @@ Event = EngineCommand | Delivery | LinkDown
 EXPIRY_INTERVAL_S = 0.25
 # This check walks every room, and their timeouts are a minute or more.
 ROOM_EXPIRY_INTERVAL_S = 5.0
+CACHE_NEWS_INTERVAL_S = 0.05
 
 
 class Worker:
@@ -31,20 +35,31 @@ class Worker:
         dial: Callable[[Peer], Link],
         layers: int = 0,
         new_guide: Callable[[Job], Guide] | None = None,
+        meter: StepMeter | None = None,
+        always_fetch: bool = False,
+        clock: Callable[[], float] | None = None,
     ) -> None:
         """With the pool's count of `layers`, pages travel layer by layer. Without, they wait for their step's end.
 
         `new_guide` starts to compile a job's grammar, and must cause another `step` once it has.
+        `clock` tells the time after the wait inside a `step`, for the jobs' records.
         """
         self._new_guide = new_guide
+        self._clock = clock
         self.engine = engine
         self._scheduler = engine.scheduler
         self._context_length = context_length
         self._outbox = Outbox()
         self.sender = Sender(self._scheduler, leases, self._check_in, layers)
         self.receiver = Receiver(self._scheduler, self._outbox, landings, dial, layers)
+        self.meter = meter or StepMeter()
+        self.lender = Lender(self._scheduler.pool, leases)
+        self.borrower = Borrower(self._scheduler, self.meter, landings, dial, always_fetch)
+        self._scheduler.fetches.sources.append(self.borrower)
+        self._ended: list[Sequence] = []
+        self._scheduler.on_end = self._ended.append
         self._draining = False
-        self._next_expiry = self._next_room_expiry = 0.0
+        self._next_expiry = self._next_room_expiry = self._next_cache_news = 0.0
 
     def handle(self, event: Event, now: float) -> None:
         if isinstance(event, EngineCommand):
@@ -53,11 +68,15 @@ class Worker:
             self._deliver(event, now)
         else:
             self._close_rooms(lambda room: room.link is event.link, event.cause, event.message)
+            self.borrower.forget(event.link.peer_id)
 
     def step(self, now: float) -> None:
+        self.borrower.tick(now)
         if now >= self._next_expiry:
             self._expire(now)
         finished = self.engine.collect(self.engine.launch(now, self._prepare))
+        now = self._clock() if self._clock else now
+        self.lender.send_waiting()
         for span in finished.spans if self.sender.rooms else ():
             if self.sender.serves(span.sequence):
                 self.sender.send_pages(span, now)
@@ -66,20 +85,41 @@ class Worker:
                 self._outbox.fail(sequence.job, Failure.CAUSE_INVALID, sampled.error)
                 self.sender.close(sequence.attempt, Failure.CAUSE_INVALID, sampled.error)
                 continue
+            sequence.times.first_token = sequence.times.first_token or now
             output = self._outbox.emit(sequence, sampled)
             if self.sender.serves(sequence):
                 self.sender.commit(sequence, output, now)
+        if not self.engine.busy:
+            self.meter.on_idle()
+        # A router must know a reply's pages by the time that the next turn comes.
+        if self._ended or now >= self._next_cache_news or not self.engine.busy:
+            self._tell_cache(now)
+        for sequence in self._ended:
+            self._outbox.record(sequence, now)
+        self._ended.clear()
 
     def take_report(self) -> EngineReport:
         report = self._outbox.take()
-        report.drained = self._draining and not (self._scheduler.sequences or self.sender.rooms or self.engine.busy)
+        has_work = self._scheduler.sequences or self.sender.rooms or self.lender.rooms or self.engine.busy
+        report.drained = self._draining and not has_work
         return report
 
     def load(self) -> Load:
-        return self._scheduler.load()
+        load = self._scheduler.load()
+        load.costs.CopyFrom(self.meter.costs())
+        load.busy_s = self.meter.busy_s
+        load.costs.received_token_s = load.tiers["peer"].token_s = self.borrower.token_s
+        load.tiers["peer"].misses.update(self.borrower.misses)
+        return load
+
+    def _tell_cache(self, now: float) -> None:
+        self._next_cache_news, pool = now + CACHE_NEWS_INTERVAL_S, self._scheduler.pool
+        for router_id, events in pool.log.take(pool.cache.keys):
+            self._outbox.tell_cache(router_id, events)
 
     def _prepare(self, plan: Plan, now: float) -> None:
         """Comes before the launch, which for a long step takes a while, and during which layers get done."""
+        self.meter.on_plan(plan, now)
         if plan.revoked:
             for half in (self.sender, self.receiver):
                 half.close(plan.revoked.attempt, Failure.CAUSE_RETURNED, "its pages were needed")
@@ -96,7 +136,10 @@ class Worker:
             self._scheduler.close_sessions(closed.__contains__)
         for flush_id in command.frame.flushes:
             self._outbox.confirm_flush(command.frame.router_id, flush_id, self._scheduler.pool.flush())
+        if command.frame.wants_cache:
+            self._scheduler.pool.log.subscribe(command.frame.router_id)
         if command.detach:
+            self._scheduler.pool.log.unsubscribe(command.detach)
             self._scheduler.close_sessions(lambda session: session[0] == command.detach)
             for sequence in list(self._scheduler.sequences.values()):
                 if sequence.job.router_id == command.detach:
@@ -138,11 +181,17 @@ class Worker:
         body = frame.WhichOneof("body")
         if body == "join":
             self.sender.admit(link, frame.join, now)
+        elif body == "fetch":
+            self.lender.admit(link, frame.attempt, frame.fetch, now)
         elif body == "close":
             self.sender.close(frame.attempt)
+            self.lender.close(frame.attempt)
+            self.borrower.close(frame.attempt)
             self.receiver.close(frame.attempt, frame.close.cause, f"{link.peer_id}: {frame.close.message}")
         elif frame.attempt in self.receiver.rooms:
             self.receiver.receive(frame, now)
+        elif frame.attempt in self.borrower.rooms:
+            self.borrower.receive(frame, now)
 
     def _expire(self, now: float) -> None:
         self._next_expiry = now + EXPIRY_INTERVAL_S
@@ -155,6 +204,6 @@ class Worker:
             self._close_rooms(lambda room: room.deadline < now, Failure.CAUSE_HANDOFF, "the hand-off timed out")
 
     def _close_rooms(self, chosen: Callable[[Room], bool], cause: Failure.Cause, message: str) -> None:
-        for half in (self.sender, self.receiver):
+        for half in (self.sender, self.receiver, self.lender, self.borrower):
             for attempt in [attempt for attempt, room in half.rooms.items() if chosen(room)]:
                 half.close(attempt, cause, message)

@@ -7,11 +7,13 @@ from baton.bootstrap.room import OPEN_TIMEOUT_S, Link, Room, close_frame, tokens
 from baton.engine.core.plan import Span
 from baton.engine.core.scheduler import Scheduler
 from baton.engine.core.sequence import Sequence
+from baton.prefill.lender import MOST_LOANS
 from baton.prefill.shipment import Shipment, blocks
 from baton.proto.bootstrap_pb2 import Commit, Join, Pages, RoomFrame
 from baton.proto.node_pb2 import Failure, Output
 
 RENEW_INTERVAL_S = 30.0
+MOST_ROOMS = LEASE_SLOTS - MOST_LOANS
 
 
 class Sender:
@@ -33,8 +35,8 @@ class Sender:
             return
         sequence = Sequence(job, now, for_peer=True)
         refusal = self._refusal(sequence)
-        if len(self.rooms) >= LEASE_SLOTS:
-            refusal = Failure(cause=Failure.CAUSE_HANDOFF, message=f"{LEASE_SLOTS} rooms are open already")
+        if len(self.rooms) >= MOST_ROOMS:
+            refusal = Failure(cause=Failure.CAUSE_HANDOFF, message=f"{MOST_ROOMS} rooms are open already")
         if refusal is not None:
             link.send(close_frame(job.attempt, refusal.cause, refusal.message))
             return
@@ -76,6 +78,7 @@ class Sender:
 
     def commit(self, sequence: Sequence, first: Output, now: float) -> None:
         commit = Commit(tokens_digest=tokens_digest(sequence.tokens[:-1]), first=first)
+        commit.elapsed_s = now - sequence.times.arrived
         self._send(self.rooms[sequence.attempt], RoomFrame(attempt=sequence.attempt, commit=commit), now)
 
     def renew_queued(self, now: float) -> None:

@@ -59,20 +59,30 @@ class CudaMemory(_message.Message):
     def __init__(self, ipc_handle: _Optional[bytes] = ..., offset: _Optional[int] = ...) -> None: ...
 
 class RoomFrame(_message.Message):
-    __slots__ = ("attempt", "join", "pages", "commit", "close", "queued")
+    __slots__ = ("attempt", "join", "pages", "commit", "close", "queued", "fetch")
     ATTEMPT_FIELD_NUMBER: _ClassVar[int]
     JOIN_FIELD_NUMBER: _ClassVar[int]
     PAGES_FIELD_NUMBER: _ClassVar[int]
     COMMIT_FIELD_NUMBER: _ClassVar[int]
     CLOSE_FIELD_NUMBER: _ClassVar[int]
     QUEUED_FIELD_NUMBER: _ClassVar[int]
+    FETCH_FIELD_NUMBER: _ClassVar[int]
     attempt: int
     join: Join
     pages: Pages
     commit: Commit
     close: Close
     queued: bool
-    def __init__(self, attempt: _Optional[int] = ..., join: _Optional[_Union[Join, _Mapping]] = ..., pages: _Optional[_Union[Pages, _Mapping]] = ..., commit: _Optional[_Union[Commit, _Mapping]] = ..., close: _Optional[_Union[Close, _Mapping]] = ..., queued: _Optional[bool] = ...) -> None: ...
+    fetch: Fetch
+    def __init__(self, attempt: _Optional[int] = ..., join: _Optional[_Union[Join, _Mapping]] = ..., pages: _Optional[_Union[Pages, _Mapping]] = ..., commit: _Optional[_Union[Commit, _Mapping]] = ..., close: _Optional[_Union[Close, _Mapping]] = ..., queued: _Optional[bool] = ..., fetch: _Optional[_Union[Fetch, _Mapping]] = ...) -> None: ...
+
+class Fetch(_message.Message):
+    __slots__ = ("first_page", "keys")
+    FIRST_PAGE_FIELD_NUMBER: _ClassVar[int]
+    KEYS_FIELD_NUMBER: _ClassVar[int]
+    first_page: int
+    keys: _containers.RepeatedScalarFieldContainer[bytes]
+    def __init__(self, first_page: _Optional[int] = ..., keys: _Optional[_Iterable[bytes]] = ...) -> None: ...
 
 class Join(_message.Message):
     __slots__ = ("job", "first_page", "by_layer")
@@ -103,12 +113,16 @@ class Pages(_message.Message):
     def __init__(self, first_page: _Optional[int] = ..., source_pages: _Optional[_Iterable[int]] = ..., lease: _Optional[int] = ..., payload_bytes: _Optional[int] = ..., payload_checksum: _Optional[int] = ..., first_layer: _Optional[int] = ..., layer_count: _Optional[int] = ...) -> None: ...
 
 class Commit(_message.Message):
-    __slots__ = ("tokens_digest", "first")
+    __slots__ = ("tokens_digest", "first", "fetched_pages", "elapsed_s")
     TOKENS_DIGEST_FIELD_NUMBER: _ClassVar[int]
     FIRST_FIELD_NUMBER: _ClassVar[int]
+    FETCHED_PAGES_FIELD_NUMBER: _ClassVar[int]
+    ELAPSED_S_FIELD_NUMBER: _ClassVar[int]
     tokens_digest: bytes
     first: _node_pb2.Output
-    def __init__(self, tokens_digest: _Optional[bytes] = ..., first: _Optional[_Union[_node_pb2.Output, _Mapping]] = ...) -> None: ...
+    fetched_pages: int
+    elapsed_s: float
+    def __init__(self, tokens_digest: _Optional[bytes] = ..., first: _Optional[_Union[_node_pb2.Output, _Mapping]] = ..., fetched_pages: _Optional[int] = ..., elapsed_s: _Optional[float] = ...) -> None: ...
 
 class Close(_message.Message):
     __slots__ = ("cause", "message")

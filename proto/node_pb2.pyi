@@ -64,7 +64,7 @@ class NodeAnswer(_message.Message):
     def __init__(self, id: _Optional[int] = ..., result: _Optional[_Union[_admin_pb2.AdminResult, _Mapping]] = ...) -> None: ...
 
 class Job(_message.Message):
-    __slots__ = ("attempt", "router_id", "tokens", "prompt_length", "max_length", "stop_token_ids", "sampling", "cache_namespace", "priority", "age_s", "timeout_s", "prefill", "readout", "input_embeds", "session", "second_segment", "holder", "held_tokens")
+    __slots__ = ("attempt", "router_id", "tokens", "prompt_length", "max_length", "stop_token_ids", "sampling", "cache_namespace", "priority", "age_s", "timeout_s", "prefill", "readout", "input_embeds", "session", "second_segment", "holder", "held_tokens", "rid", "traceparent")
     ATTEMPT_FIELD_NUMBER: _ClassVar[int]
     ROUTER_ID_FIELD_NUMBER: _ClassVar[int]
     TOKENS_FIELD_NUMBER: _ClassVar[int]
@@ -83,6 +83,8 @@ class Job(_message.Message):
     SECOND_SEGMENT_FIELD_NUMBER: _ClassVar[int]
     HOLDER_FIELD_NUMBER: _ClassVar[int]
     HELD_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    RID_FIELD_NUMBER: _ClassVar[int]
+    TRACEPARENT_FIELD_NUMBER: _ClassVar[int]
     attempt: int
     router_id: str
     tokens: _containers.RepeatedScalarFieldContainer[int]
@@ -101,7 +103,9 @@ class Job(_message.Message):
     second_segment: int
     holder: Peer
     held_tokens: int
-    def __init__(self, attempt: _Optional[int] = ..., router_id: _Optional[str] = ..., tokens: _Optional[_Iterable[int]] = ..., prompt_length: _Optional[int] = ..., max_length: _Optional[int] = ..., stop_token_ids: _Optional[_Iterable[int]] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., cache_namespace: _Optional[str] = ..., priority: _Optional[int] = ..., age_s: _Optional[float] = ..., timeout_s: _Optional[float] = ..., prefill: _Optional[_Union[Peer, _Mapping]] = ..., readout: _Optional[_Union[Readout, _Mapping]] = ..., input_embeds: _Optional[bytes] = ..., session: _Optional[str] = ..., second_segment: _Optional[int] = ..., holder: _Optional[_Union[Peer, _Mapping]] = ..., held_tokens: _Optional[int] = ...) -> None: ...
+    rid: str
+    traceparent: str
+    def __init__(self, attempt: _Optional[int] = ..., router_id: _Optional[str] = ..., tokens: _Optional[_Iterable[int]] = ..., prompt_length: _Optional[int] = ..., max_length: _Optional[int] = ..., stop_token_ids: _Optional[_Iterable[int]] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., cache_namespace: _Optional[str] = ..., priority: _Optional[int] = ..., age_s: _Optional[float] = ..., timeout_s: _Optional[float] = ..., prefill: _Optional[_Union[Peer, _Mapping]] = ..., readout: _Optional[_Union[Readout, _Mapping]] = ..., input_embeds: _Optional[bytes] = ..., session: _Optional[str] = ..., second_segment: _Optional[int] = ..., holder: _Optional[_Union[Peer, _Mapping]] = ..., held_tokens: _Optional[int] = ..., rid: _Optional[str] = ..., traceparent: _Optional[str] = ...) -> None: ...
 
 class Readout(_message.Message):
     __slots__ = ("logprobs_from", "hidden_states", "pooling")
@@ -294,7 +298,7 @@ class EngineCommand(_message.Message):
     def __init__(self, frame: _Optional[_Union[RouterFrame, _Mapping]] = ..., detach: _Optional[str] = ..., drain: _Optional[bool] = ...) -> None: ...
 
 class EngineReport(_message.Message):
-    __slots__ = ("frames", "load", "progress", "capacity", "start_error", "drained")
+    __slots__ = ("frames", "load", "progress", "capacity", "start_error", "drained", "records")
     class FramesEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -308,10 +312,46 @@ class EngineReport(_message.Message):
     CAPACITY_FIELD_NUMBER: _ClassVar[int]
     START_ERROR_FIELD_NUMBER: _ClassVar[int]
     DRAINED_FIELD_NUMBER: _ClassVar[int]
+    RECORDS_FIELD_NUMBER: _ClassVar[int]
     frames: _containers.MessageMap[str, NodeFrame]
     load: _cluster_pb2.Load
     progress: str
     capacity: _cluster_pb2.Capacity
     start_error: str
     drained: bool
-    def __init__(self, frames: _Optional[_Mapping[str, NodeFrame]] = ..., load: _Optional[_Union[_cluster_pb2.Load, _Mapping]] = ..., progress: _Optional[str] = ..., capacity: _Optional[_Union[_cluster_pb2.Capacity, _Mapping]] = ..., start_error: _Optional[str] = ..., drained: _Optional[bool] = ...) -> None: ...
+    records: _containers.RepeatedCompositeFieldContainer[JobRecord]
+    def __init__(self, frames: _Optional[_Mapping[str, NodeFrame]] = ..., load: _Optional[_Union[_cluster_pb2.Load, _Mapping]] = ..., progress: _Optional[str] = ..., capacity: _Optional[_Union[_cluster_pb2.Capacity, _Mapping]] = ..., start_error: _Optional[str] = ..., drained: _Optional[bool] = ..., records: _Optional[_Iterable[_Union[JobRecord, _Mapping]]] = ...) -> None: ...
+
+class JobRecord(_message.Message):
+    __slots__ = ("rid", "traceparent", "remote", "for_peer", "arrived", "admitted", "started", "first_token", "ended", "transfer_s", "finished", "given_tokens", "cached_tokens", "new_tokens", "retractions")
+    RID_FIELD_NUMBER: _ClassVar[int]
+    TRACEPARENT_FIELD_NUMBER: _ClassVar[int]
+    REMOTE_FIELD_NUMBER: _ClassVar[int]
+    FOR_PEER_FIELD_NUMBER: _ClassVar[int]
+    ARRIVED_FIELD_NUMBER: _ClassVar[int]
+    ADMITTED_FIELD_NUMBER: _ClassVar[int]
+    STARTED_FIELD_NUMBER: _ClassVar[int]
+    FIRST_TOKEN_FIELD_NUMBER: _ClassVar[int]
+    ENDED_FIELD_NUMBER: _ClassVar[int]
+    TRANSFER_S_FIELD_NUMBER: _ClassVar[int]
+    FINISHED_FIELD_NUMBER: _ClassVar[int]
+    GIVEN_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    CACHED_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    NEW_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    RETRACTIONS_FIELD_NUMBER: _ClassVar[int]
+    rid: str
+    traceparent: str
+    remote: bool
+    for_peer: bool
+    arrived: float
+    admitted: float
+    started: float
+    first_token: float
+    ended: float
+    transfer_s: float
+    finished: bool
+    given_tokens: int
+    cached_tokens: int
+    new_tokens: int
+    retractions: int
+    def __init__(self, rid: _Optional[str] = ..., traceparent: _Optional[str] = ..., remote: _Optional[bool] = ..., for_peer: _Optional[bool] = ..., arrived: _Optional[float] = ..., admitted: _Optional[float] = ..., started: _Optional[float] = ..., first_token: _Optional[float] = ..., ended: _Optional[float] = ..., transfer_s: _Optional[float] = ..., finished: _Optional[bool] = ..., given_tokens: _Optional[int] = ..., cached_tokens: _Optional[int] = ..., new_tokens: _Optional[int] = ..., retractions: _Optional[int] = ...) -> None: ...

@@ -2,7 +2,7 @@
 
 from baton.engine.core.plan import Sampled
 from baton.engine.core.sequence import Sequence
-from baton.proto.node_pb2 import EngineReport, Failure, Job, Output
+from baton.proto.node_pb2 import CacheEvents, EngineReport, Failure, Job, Output
 
 
 class Outbox:
@@ -45,6 +45,31 @@ class Outbox:
 
     def confirm_flush(self, router_id: str, flush_id: int, pages: int) -> None:
         self._report.frames[router_id].flushed.add(id=flush_id, pages=pages)
+
+    def record(self, sequence: Sequence, now: float) -> None:
+        """Reports how a sequence that has ended spent its time."""
+        job, times = sequence.job, sequence.times
+        new_tokens = len(sequence.tokens) - len(job.tokens)
+        self._report.records.add(
+            rid=job.rid,
+            traceparent=job.traceparent,
+            remote=job.HasField("prefill") and not sequence.for_peer,
+            for_peer=sequence.for_peer,
+            arrived=times.arrived,
+            admitted=times.admitted,
+            started=times.started,
+            first_token=times.first_token,
+            ended=now,
+            transfer_s=times.transfer_s,
+            finished=sequence.finished,
+            given_tokens=len(job.tokens),
+            cached_tokens=sequence.cached_tokens,
+            new_tokens=new_tokens,
+            retractions=sequence.retractions,
+        )
+
+    def tell_cache(self, router_id: str, events: CacheEvents) -> None:
+        self._report.frames[router_id].cache.append(events)
 
     def take(self) -> EngineReport:
         report, self._report = self._report, EngineReport()

@@ -59,10 +59,10 @@ class TimedBudget(Budget):
 class Pacer:
     """Keeps steps under `target_s` while streams run. The device pads a mixed step's rows to `row_multiple`."""
 
-    def __init__(self, target_s: float, row_multiple: int = 1) -> None:
+    def __init__(self, target_s: float, row_multiple: int = 1, cost: StepCost | None = None) -> None:
         self._target_s = target_s
         self._row_multiple = row_multiple
-        self._cost = StepCost()
+        self._cost = cost or StepCost()
         # The latest unbroken run of steps with streams, and when each was planned.
         self._planned: deque[tuple[TimedBudget, float]] = deque(maxlen=3)
         # Of recent mixed steps: their rows, and their times over what they were allowed.

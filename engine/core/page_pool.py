@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable, Sequence
 
+from baton.engine.core.cache_log import CacheLog
 from baton.engine.core.prefix_cache import PrefixCache
 from baton.proto.cluster_pb2 import PageCounts
 
@@ -11,7 +12,8 @@ class PagePool:
     def __init__(self, total_pages: int, page_size: int) -> None:
         self.total_pages = total_pages
         self.page_size = page_size
-        self.cache = PrefixCache()
+        self.log = CacheLog()
+        self.cache = PrefixCache(self.log.touch)
         self._references = [0] * total_pages
         # A stack, so that memory which is already resident is used again first.
         self._free = list(reversed(range(total_pages)))
@@ -56,7 +58,8 @@ class PagePool:
 
     def flush(self) -> int:
         """Forgets every prefix, and returns how many pages that frees. Pages in use stay with their holders."""
-        idle, self.cache = self.cache.idle, PrefixCache()
+        idle, self.cache = self.cache.idle, PrefixCache(self.log.touch)
+        self.log.start_over()
         self._free += sorted(idle, reverse=True)
         return len(idle)
 

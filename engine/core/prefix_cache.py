@@ -4,7 +4,7 @@ A node is addressed by the digest of its whole path (`cluster/page_keys.py`), so
 """
 
 from collections import OrderedDict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, KeysView
 
 from baton.cluster.page_keys import extend_keys as extend_keys
 
@@ -13,7 +13,9 @@ SessionKey = tuple[str, str]
 
 
 class PrefixCache:
-    def __init__(self) -> None:
+    def __init__(self, on_change: Callable[[bytes], None] = lambda _: None) -> None:
+        """`on_change` hears of each key that comes or goes."""
+        self._on_change = on_change
         self._page_of: dict[bytes, int] = {}
         self._key_of: dict[int, bytes] = {}
         # Cached pages that nobody holds, least recently used first.
@@ -25,6 +27,10 @@ class PrefixCache:
 
     def __contains__(self, page: int) -> bool:
         return page in self._key_of
+
+    @property
+    def keys(self) -> KeysView[bytes]:
+        return self._page_of.keys()
 
     def match(self, keys: Iterable[bytes]) -> list[int]:
         """The pages of the longest cached prefix."""
@@ -40,6 +46,7 @@ class PrefixCache:
         if key not in self._page_of:
             self._page_of[key] = page
             self._key_of[page] = key
+            self._on_change(key)
 
     def park(self, page: int) -> None:
         """Its last holder has let it go."""
@@ -54,7 +61,9 @@ class PrefixCache:
     def evict(self) -> int:
         page = next(iter(self._spare or self.idle))
         self.unpark(page)
-        del self._page_of[self._key_of.pop(page)]
+        key = self._key_of.pop(page)
+        del self._page_of[key]
+        self._on_change(key)
         for session in self._keepers.pop(page, ()):
             self.kept[session].remove(page)
             if not self.kept[session]:

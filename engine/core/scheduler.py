@@ -1,8 +1,9 @@
 """Decides what each step computes.
 
 A sequence waits, in order of rank, until the pool can hold all its tokens. Then it runs: each step computes some of
-its missing positions, and samples once none is missing. A remote sequence is reserved in between, while a peer fills
-its pages. When a running sequence cannot get a page, the lowest in rank gives its own up and waits again.
+its missing positions, and samples once none is missing. In between it fetches what pages it can from lower tiers
+and peers, and a remote sequence is then reserved, while a peer computes the rest. When a running sequence cannot get a
+page, the lowest in rank gives its own up and waits again.
 
 Step n+1 is planned before step n's tokens are known, so `computed` counts work that is only on its way.
 """
@@ -14,6 +15,7 @@ from collections.abc import Callable, Iterator
 from operator import attrgetter
 
 from baton.cluster.page_keys import extend_keys
+from baton.engine.core.fetch import Fetch, Fetches
 from baton.engine.core.pacing import Budget, Pacer
 from baton.engine.core.page_pool import PagePool
 from baton.engine.core.plan import Plan, Sampled, Span
@@ -32,19 +34,23 @@ class Scheduler:
         self._causal = causal
         self.pool = pool
         self.sequences: dict[int, Sequence] = {}
-        self._chunk_tokens = chunk_tokens
-        self._max_running = max_running
-        self._pacer = pacer
+        self.fetches = Fetches(pool)
+        self.on_end: Callable[[Sequence], None] = lambda _: None
+        self.chunk_tokens = chunk_tokens
+        self.max_running = max_running
+        self.pacer = pacer
         self._waiting: list[Sequence] = []
         self._admitted: list[Sequence] = []
         # The deadline and attempt of each sequence that has one, soonest first.
         self._deadlines: list[tuple[float, int]] = []
         # Pages that their sequence has let go, with the last step that touches them.
         self._retired: list[tuple[int, array[int]]] = []
+        self._planned_at = 0.0
         self._planned_step = 0
         self._committed_step = 0
         self._waiting_tokens = 0
         self._prompt_tokens_computed = 0
+        self._prompts_computed = 0
         self._kv_tokens_received = 0
         self._tokens_generated = 0
         self._retractions = 0
@@ -52,7 +58,7 @@ class Scheduler:
     @property
     def has_retired_pages(self) -> bool:
         """If so, another `plan` is due even though nothing has arrived."""
-        return bool(self._retired)
+        return bool(self._retired or self.fetches.ended)
 
     def submit(self, sequence: Sequence) -> None:
         self.sequences[sequence.attempt] = sequence
@@ -65,6 +71,7 @@ class Scheduler:
         if sequence := self.sequences.pop(attempt, None):
             self._withdraw(sequence)
             sequence.status = Status.ENDED
+            self.on_end(sequence)
             if sequence.session:
                 self.pool.cache.keep(sequence.session, self.pool.cache.match(sequence.page_keys))
             if sequence.deadline < math.inf:
@@ -95,16 +102,21 @@ class Scheduler:
         """Must be followed by the `commit` of the step before, if there is one."""
         self._release_retired()
         self._planned_step += 1
+        self._planned_at = now
         plan = Plan(number=self._planned_step)
+        fetched = self.fetches.take_ended()
         short_of_pages = not self._grow_running()
         # Pages that are about to come back may be enough, so displace nobody before they have.
         victim = None if self._retired else self._victim(short_of_pages)
         if victim:
             self._displace(victim, plan)
+        for fetch, page_count in fetched:
+            if fetch.sequence is not victim:
+                self._resume(fetch, page_count, plan)
 
         # The chunk budget goes by rank, to running and waiting sequences alike.
-        tokens, waiting = self._chunk_tokens, self._waiting
-        budget = self._pacer.budget(now, self._stream_lengths(), tokens) if self._pacer else Budget(tokens)
+        tokens, waiting = self.chunk_tokens, self._waiting
+        budget = self.pacer.budget(now, self._stream_lengths(), tokens) if self.pacer else Budget(tokens)
         admitting = not (short_of_pages or victim)
         for sequence in list(self._admitted):
             if admitting and waiting and waiting[0].rank < sequence.rank:
@@ -138,13 +150,20 @@ class Scheduler:
 
     def load(self) -> Load:
         uncomputed = sum(max(0, len(s.tokens) - 1 - s.computed) for s in self._admitted if not s.remote)
+        streams = [
+            len(s.tokens) for s in self._admitted if s.status is Status.RUNNING and s.computed >= s.prompt_length
+        ]
         return Load(
+            streams=len(streams),
+            stream_tokens=sum(streams),
+            tiers={name: {"hit_tokens": tokens} for name, tokens in self.fetches.hit_tokens.items()},
             running=len(self._admitted),
             waiting=len(self._waiting),
             queued_tokens=self._waiting_tokens + uncomputed,
             kv_pages=self.pool.counts(),
             prompt_tokens_computed=self._prompt_tokens_computed,
-            kv_tokens_received=self._kv_tokens_received,
+            kv_tokens_received=self._kv_tokens_received + self.fetches.hit_tokens["peer"],
+            prompts_computed=self._prompts_computed,
             tokens_generated=self._tokens_generated,
             retractions=self._retractions,
         )
@@ -154,6 +173,7 @@ class Scheduler:
             yield from sequence.pages
         for _, pages in self._retired:
             yield from pages
+        yield from self.fetches.held_pages()
 
     def _stream_lengths(self) -> list[int]:
         """Of the sequences that have begun their reply, and whose next token this step samples."""
@@ -172,7 +192,7 @@ class Scheduler:
     def _victim(self, short_of_pages: bool) -> Sequence | None:
         """Who must give way, to a running sequence that needs a page or to a waiting one of higher priority."""
         if short_of_pages:
-            reserved = (sequence for sequence in reversed(self._admitted) if sequence.status is Status.RESERVED)
+            reserved = (sequence for sequence in reversed(self._admitted) if sequence.status is not Status.RUNNING)
             return next(reserved, self._admitted[-1])
         if not self._waiting or not self._admitted:
             return None
@@ -187,10 +207,10 @@ class Scheduler:
             self.end(sequence.attempt)
             plan.revoked = sequence
         else:
+            self._retractions += sequence.status is Status.RUNNING
+            sequence.retractions += sequence.status is Status.RUNNING
             self._withdraw(sequence)
             self._enqueue(sequence)
-            self._retractions += 1
-            sequence.retractions += 1
 
     def _admit_waiting(self, plan: Plan, budget: Budget, before: Sequence | None = None) -> None:
         """Stops at the first that does not fit, so that none is overtaken for ever."""
@@ -200,6 +220,8 @@ class Scheduler:
             least_tokens = 0 if sequence.remote else 1 if self._causal else len(sequence.tokens)
             if budget.tokens < least_tokens or (hits := self._room_for(sequence, spare_pages)) is None:
                 break
+            if self.fetches.brings(sequence.page_keys[len(hits) : len(hits) + 1]):
+                break  # it will find those pages in the cache
             self._withdraw(sequence)
             insort(self._admitted, sequence, key=_rank)
             self.pool.retain(hits)
@@ -208,25 +230,42 @@ class Scheduler:
             sequence.pages = array("i", hits + fresh)
             sequence.published_pages = len(hits)
             sequence.computed = len(hits) * self.pool.page_size
-            if sequence.cached_tokens is None:
-                sequence.cached_tokens = min(sequence.computed, sequence.prompt_length)
+            self.fetches.hit_tokens["device"] += sequence.computed if sequence.cached_tokens is None else 0
             spare_pages += self._will_grow(sequence)
-            if sequence.remote:
-                sequence.status = Status.RESERVED
-                plan.reserved.append(sequence)
-            else:
-                sequence.status = Status.RUNNING
+            sequence.times.admitted = sequence.times.admitted or self._planned_at
+            self._fetch_or_start(sequence, plan)
+            if sequence.status is Status.RUNNING:
                 self._add_span(sequence, plan, budget)
+
+    def _resume(self, fetch: Fetch, page_count: int, plan: Plan) -> None:
+        sequence = fetch.sequence
+        sequence.computed += page_count * self.pool.page_size
+        self._publish(sequence)
+        self._fetch_or_start(sequence, plan, first_source=fetch.source_index + 1)
+
+    def _fetch_or_start(self, sequence: Sequence, plan: Plan, first_source: int = 0) -> None:
+        if self._causal and self.fetches.begin(sequence, self._reusable_pages(sequence), first_source):
+            sequence.status = Status.FETCHING
+            return
+        if sequence.cached_tokens is None:
+            sequence.cached_tokens = min(sequence.computed, sequence.prompt_length)
+            sequence.times.started = self._planned_at
+        sequence.status = Status.RESERVED if sequence.remote else Status.RUNNING
+        if sequence.remote:
+            plan.reserved.append(sequence)
 
     def _room_for(self, sequence: Sequence, spare_pages: int) -> list[int] | None:
         """The sequence's cached pages if it can be admitted now, else None."""
-        if len(self._admitted) >= self._max_running:
+        if len(self._admitted) >= self.max_running:
             return None
-        # The last token is always computed, since sampling needs its logits.
-        reusable_pages = (sequence.first_read if sequence.unread else len(sequence.tokens) - 1) // self.pool.page_size
+        reusable_pages = self._reusable_pages(sequence)
         hits = self.pool.cache.match(self._keys(sequence, reusable_pages)[:reusable_pages])
         fits = self._pages_to_start(sequence) - len(hits) + spare_pages <= self.pool.available_beside(hits)
         return hits if fits else None
+
+    def _reusable_pages(self, sequence: Sequence) -> int:
+        """The last token is always computed, since sampling needs its logits."""
+        return (sequence.first_read if sequence.unread else len(sequence.tokens) - 1) // self.pool.page_size
 
     def _pages_to_start(self, sequence: Sequence) -> int:
         return self.pool.pages_for(min(len(sequence.tokens) + 1, sequence.target_length - 1))
@@ -270,6 +309,7 @@ class Scheduler:
     def _add_prompt_work(self, span: Span, plan: Plan) -> None:
         sequence = span.sequence
         self._prompt_tokens_computed += min(span.end, sequence.prompt_length) - span.start
+        self._prompts_computed += span.end >= sequence.prompt_length
         if sequence.unread and span.end > sequence.first_read:
             plan.readings.append((len(plan.token_ids), span))
         if sequence.input_embeds:
@@ -303,6 +343,7 @@ class Scheduler:
         sequence.tokens.append(token)
         self._waiting_tokens += sequence.status is Status.WAITING
         if token in sequence.stop_token_ids or len(sequence.tokens) >= sequence.target_length:
+            sequence.finished = True
             self.end(sequence.attempt)
 
     def _enqueue(self, sequence: Sequence) -> None:
@@ -317,6 +358,7 @@ class Scheduler:
         if sequence.status is Status.WAITING:
             self._waiting_tokens -= 0 if sequence.remote else len(sequence.tokens)
             return
+        self.fetches.abandon(sequence)
         # Offer every page again: a twin that kept one out of the cache may have been evicted since.
         sequence.published_pages = 0
         self._publish(sequence)

@@ -2,6 +2,7 @@
 
 import math
 from array import array
+from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Protocol
 
@@ -16,9 +17,21 @@ PRIORITY_STEP_S = 10.0
 
 class Status(Enum):
     WAITING = auto()
+    FETCHING = auto()  # holds pages that a lower tier or a peer's cache is filling
     RESERVED = auto()  # holds pages that a peer is filling
     RUNNING = auto()
     ENDED = auto()
+
+
+@dataclass(slots=True)
+class Times:
+    """As in `JobRecord`."""
+
+    arrived: float
+    admitted: float = 0.0
+    started: float = 0.0
+    first_token: float = 0.0
+    transfer_s: float = 0.0
 
 
 class Guide(Protocol):
@@ -59,6 +72,9 @@ class Sequence:
         # In place of the prompt's tokens. Reading the job's field would copy it each time.
         self.input_embeds = job.input_embeds
 
+        self.times = Times(now)
+        # Whether it ended with its last token, and was not cancelled or failed.
+        self.finished = False
         self.retractions = 0
         self.status = Status.WAITING
         self.pages = array("i")

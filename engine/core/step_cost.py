@@ -4,6 +4,7 @@ The time is a sum of terms with weights that are never negative, so more work ne
 from least squares on relative errors, in which older steps count for less and less.
 """
 
+from copy import deepcopy
 from operator import mul
 
 from baton.cluster.costs import Work
@@ -14,6 +15,7 @@ MEMORY = 0.99
 MOST_SURPRISE = 2.0
 STEPS_TO_SETTLE = 4
 SWEEPS = 16
+FIRST_SWEEPS = 500
 TERMS = range(len(Work._fields))
 
 
@@ -37,7 +39,19 @@ class StepCost:
     def __init__(self) -> None:
         # Kept apart, so that a long run of decode steps does not wipe out what is known of chunks.
         self._sums = (_Sums(), _Sums())
+        self._anchors: tuple[_Sums, ...] = ()
         self._weights = [0.0 for _ in TERMS]
+
+    @property
+    def weights(self) -> list[float]:
+        return self._weights
+
+    def anchor(self, steps: list[tuple[Work, float]]) -> None:
+        """These steps and their times never fade, so that a long run of like steps cannot distort others' costs."""
+        for work, duration_s in steps:
+            self._sums[work.mixed].add(work, duration_s)
+        self._anchors = deepcopy(self._sums)
+        self._fit(FIRST_SWEEPS)
 
     def knows(self, work: Work) -> bool:
         """Whether enough steps of this kind have been seen for a prediction to mean something."""
@@ -53,13 +67,14 @@ class StepCost:
         self._sums[work.mixed].add(work, duration_s)
         self._fit()
 
-    def _fit(self) -> None:
+    def _fit(self, sweeps: int = SWEEPS) -> None:
         """Coordinate descent from the last weights, which are nearly right already."""
-        decode, mixed = self._sums
-        products = [[decode.products[i][j] + mixed.products[i][j] for j in TERMS] for i in TERMS]
+        parts = (*self._sums, *self._anchors)
+        products = [list(map(sum, zip(*(part.products[i] for part in parts), strict=True))) for i in TERMS]
+        totals = list(map(sum, zip(*(part.totals for part in parts), strict=True)))
         weights = self._weights
-        for _ in range(SWEEPS):
+        for _ in range(sweeps):
             for i, row in enumerate(products):
                 if row[i]:
-                    error = decode.totals[i] + mixed.totals[i] - sum(map(mul, row, weights))
+                    error = totals[i] - sum(map(mul, row, weights))
                     weights[i] = max(0.0, weights[i] + error / row[i])
