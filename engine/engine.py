@@ -19,6 +19,8 @@ class Engine:
     def __init__(self, scheduler: Scheduler, runner: Runner) -> None:
         self.scheduler = scheduler
         self._runner = runner
+        # How many have been launched.
+        self.steps = 0
         self._in_flight: tuple[Plan, Callable[[], list[Sampled]]] | None = None
 
     @property
@@ -32,6 +34,7 @@ class Engine:
         if prepare:
             prepare(plan, now)
         if plan.spans:
+            self.steps += 1
             self._runner.forward(plan)
         return plan
 
