@@ -198,7 +198,9 @@ class Admission:
         may_try_grammar: bool = False,
     ) -> tuple[Prepared, list[Choice]]:
         prepared = self.intake.prepare_checked(message, limits, history, may_try_grammar)
-        return prepared, request.build_choices(message, prepared, self.intake, times)
+        choices = request.build_choices(message, prepared, self.intake, times)
+        self._dispatcher.fleet.hash_ahead(choices[0].journal.keys)
+        return prepared, choices
 
     def _run(
         self,

@@ -1,6 +1,7 @@
 """Sees every journal to its end: places it, follows its attempt, and places it again when the attempt is lost.
 
 Failover, drain and a revoked reservation are all the same move. No I/O happens here, and time is passed in.
+A request that moves off a live node names that node as the holder of its pages.
 
 Of a prompt's several choices, one leads. The others wait until it has brought the prompt's pages to a node, and then
 find them in that node's prefix cache. Choices that lose their node gather behind a leader again.
@@ -9,15 +10,18 @@ find them in that node's prefix cache. Choices that lose their node gather behin
 import logging
 from collections import Counter
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 
 from baton.cluster.errors import RequestError
 from baton.proto import inference_pb2 as pb
 from baton.proto.cluster_pb2 import ROLE_DECODE, ROLE_PREFILL, STATE_READY, Member
 from baton.proto.node_pb2 import Failure, NodeFrame, Output
+from baton.router.cache_map import Prefixes
 from baton.router.journal import Affinity, Held, Journal, Siblings
 from baton.router.node_view import NodeLink, NodeView
 from baton.router.placement import Fleet, Placement
+from baton.router.prompt_keys import reusable_tokens
 
 # With no progress in between, a request may lose this many different nodes: it may be what kills them.
 MAX_NODES_LOST = 5
@@ -32,7 +36,7 @@ log = logging.getLogger(__name__)
 class Dispatcher:
     def __init__(self, router_id: str, fleet: Fleet, node_wait_s: float, new_attempt_id: Callable[[], int]) -> None:
         self.fleet = fleet
-        # "failovers", "moves" and "local_prefills".
+        # By the names in `metrics.COUNTERS`.
         self.counts: Counter[str] = Counter()
         self._router_id = router_id
         self._node_wait_s = node_wait_s
@@ -40,6 +44,8 @@ class Dispatcher:
         self._by_attempt: dict[int, Journal] = {}
         # Journals that wait for a node, and since when.
         self._unplaced: dict[Journal, float] = {}
+        # Prefill nodes that may still have streams from when they were decode nodes.
+        self._switched: dict[NodeView, None] = {}
 
     def submit(self, journal: Journal, now: float) -> None:
         self.submit_choices([journal], now)
@@ -75,6 +81,8 @@ class Dispatcher:
 
     def on_frame(self, node_id: str, link: NodeLink, frame: NodeFrame, now: float) -> None:
         """A stream's first frame holds the node's record."""
+        for events in frame.cache:
+            self.fleet.cache.on_events(node_id, events)
         for output in frame.outputs:
             if journal := self._by_attempt.get(output.attempt):
                 self._on_output(journal, output, node_id, now)
@@ -93,13 +101,8 @@ class Dispatcher:
 
     def tick(self, now: float) -> None:
         """Call a few times a second: bans expire, and so does the wait for a node."""
-        for journal, since in list(self._unplaced.items()):
-            if self._place(journal, now):
-                del self._unplaced[journal]
-            elif now - since >= self._node_wait_s:
-                self._fail(journal, self.no_node_error(journal.job.max_length > journal.job.prompt_length))
-        for node in [node for node in self.fleet.nodes.values() if node.draining]:
-            self._move_away(node, now)
+        self.fleet.cache.tick()
+        self._reconsider(now)
 
     def no_node_error(self, needs_decode: bool = True) -> RequestError:
         message = f"{self.fleet.why_no_placement(needs_decode)}; gave up after {self._node_wait_s:g} s"
@@ -113,11 +116,23 @@ class Dispatcher:
             message = f"the prompt has {length} tokens, but the prefill nodes' context or KV pool holds only {limit}"
             raise RequestError(message, code=pb.ERROR_CODE_CONTEXT_LENGTH_EXCEEDED)
 
+    def _reconsider(self, now: float) -> None:
+        for journal, since in list(self._unplaced.items()):
+            if self._place(journal, now):
+                del self._unplaced[journal]
+            elif now - since >= self._node_wait_s:
+                self._fail(journal, self.no_node_error(journal.job.max_length > journal.job.prompt_length))
+        for node in [node for node in self.fleet.nodes.values() if node.draining]:
+            self._move_away(node, now)
+        self._switched = {node: None for node in self._switched if self._move_streams(node, now)}
+
     def _on_member(self, member: Member, link: NodeLink, now: float) -> None:
         if self.fleet.update(member, link):
             for mismatch in self.fleet.mismatches() if member.state == STATE_READY else ():
                 log.warning("%s", mismatch)
-            self.tick(now)
+            if member.role == ROLE_PREFILL and (node := self.fleet.nodes[member.id]).attempts:
+                self._switched[node] = None
+            self._reconsider(now)
 
     def _on_output(self, journal: Journal, output: Output, node_id: str, now: float) -> None:
         attempt = journal.attempt
@@ -126,6 +141,8 @@ class Dispatcher:
         if output.position == attempt.start_length:
             placement = attempt.placement
             placement.computer.has_computed(attempt.id)
+            self.fleet.cache.promises.end(attempt.id, is_kept=True)
+            journal.borrow_from(None)
             # A decode node adopts no pages for a reply that ends with its first token.
             if node_id == placement.runner.id and not (placement.prefill and output.finish):
                 home, journal.home_id = placement.runner, node_id
@@ -152,7 +169,8 @@ class Dispatcher:
         for journal in filter(siblings.open.__contains__, waiting):
             job = journal.job
             if home and (home.member.role == ROLE_DECODE or job.max_length <= len(job.tokens) + 1):
-                self._begin(journal, Placement(home), len(job.tokens) - job.prompt_length, now)
+                placement = self._with_own_pages(journal, Placement(home), now)
+                self._begin(journal, placement, len(job.tokens) - max(job.prompt_length, placement.held_tokens), now)
             else:
                 journal.last_placement = journal.last_placement or leader.last_placement
                 self._place_again(journal, now)
@@ -195,15 +213,39 @@ class Dispatcher:
     def _move_away(self, node: NodeView, now: float) -> None:
         """Leaves a draining node only what no peer of its role could take, and lets it go once it has nothing."""
         for journal in self._journals_on(node):
-            placement = self._choose(journal, now)
+            prefixes = self._find(journal)
+            placement = self._take_over(journal, node, prefixes, now) or self._choose(journal, prefixes, now)
             if placement and any(
                 peer.member.role == node.member.role and not peer.draining for peer in placement.nodes
             ):
-                self.counts["moves"] += 1
-                self._place_again(journal, now)
-        if not node.attempts and not node.released:
+                self._move(journal, node, now)
+        if not (node.attempts or node.borrowers or node.released):
             node.released = True
             node.link.release()
+
+    def _move_streams(self, node: NodeView, now: float) -> bool:
+        """Off a former decode node, where that needs no recompute. False once it has none."""
+        if self.fleet.nodes.get(node.id) is not node or node.member.role != ROLE_PREFILL:
+            return False
+        streams = [
+            journal
+            for journal in self._journals_on(node)
+            if journal.attempt and journal.attempt.placement.runner is node
+            if journal.job.max_length > len(journal.job.tokens) + 1
+        ]
+        for journal in streams:
+            placement = self._take_over(journal, node, self._find(journal), now)
+            if placement and placement.runner.has_room(len(journal.job.tokens)):
+                self._move(journal, node, now)
+        return bool(streams)
+
+    def _move(self, journal: Journal, node: NodeView, now: float) -> None:
+        assert journal.attempt is not None
+        # One that has yet to fetch its pages goes on looking for them where they are.
+        if not journal.is_moving and (node is journal.attempt.placement.computer or node.id == journal.home_id):
+            journal.borrow_from(node, is_moving=True)
+        self.counts["moves"] += 1
+        self._place_again(journal, now)
 
     def _journals_on(self, node: NodeView) -> list[Journal]:
         return sorted((self._by_attempt[attempt] for attempt in node.attempts), key=lambda journal: journal.arrived)
@@ -213,10 +255,47 @@ class Dispatcher:
         if not self._place(journal, now):
             self._unplaced[journal] = now
 
-    def _choose(self, journal: Journal, now: float) -> Placement | None:
+    def _leaving(self, journal: Journal) -> NodeView | None:
+        """The live node that the journal is moving off, and that has computed some of it."""
+        node = journal.lender
+        return node if node and journal.is_moving and self.fleet.nodes.get(node.id) is node else None
+
+    def _find(self, journal: Journal) -> Prefixes:
+        avoid = journal.last_placement.nodes if journal.last_placement and journal.culprits else ()
+        return self.fleet.find(journal.keys, len(journal.job.tokens), avoid, self._leaving(journal))
+
+    def _with_own_pages(self, journal: Journal, placement: Placement, now: float) -> Placement:
+        """The index lags behind a running request, so the node that it leaves is asked for every page."""
+        node = self._leaving(journal)
+        if not node or placement.holder not in (None, node) or not placement.computer.can_fetch_from(node, now):
+            return placement
+        page_size = node.capacity.fingerprint.page_size
+        held_tokens = reusable_tokens(journal.job) // page_size * page_size
+        return replace(placement, holder=node, held_tokens=held_tokens) if held_tokens else placement
+
+    def _take_over(self, journal: Journal, node: NodeView, prefixes: Prefixes, now: float) -> Placement | None:
+        """A decode node that can go on with a stream of `node` from its pages."""
+        job, prefer = journal.job, journal.affinity.latest.values() if journal.affinity else ()
+        if node.id != journal.home_id or journal.culprits:
+            return None
+        like, processor = node.capacity.fingerprint, job.sampling.processor
+        placement = self.fleet.place(
+            len(job.tokens), job.max_length, now, like, (), (), prefer, processor, prefixes, decode_alone=True
+        )
+        return placement if placement and placement.runner.can_fetch_from(node, now) else None
+
+    def _choose(self, journal: Journal, prefixes: Prefixes, now: float) -> Placement | None:
+        if (node := self._leaving(journal)) and (placement := self._take_over(journal, node, prefixes, now)):
+            return placement
         job, prefer = journal.job, journal.affinity.latest.values() if journal.affinity else ()
         place = partial(
-            self.fleet.place, len(job.tokens), job.max_length, now, prefer=prefer, processor=job.sampling.processor
+            self.fleet.place,
+            len(job.tokens),
+            job.max_length,
+            now,
+            prefer=prefer,
+            processor=job.sampling.processor,
+            prefixes=prefixes,
         )
         if (last := journal.last_placement) is None:
             return place()
@@ -240,10 +319,17 @@ class Dispatcher:
         is_first = journal.last_placement is None
         if is_first and journal.held and self._continue_in_place(journal, journal.held, now):
             return True
-        if (placement := self._choose(journal, now)) is None:
+        prefixes = self._find(journal)
+        if (placement := self._choose(journal, prefixes, now)) is None:
             return False
-        self._begin(journal, placement, len(journal.job.tokens), now)
-        self.counts["local_prefills"] += placement.computer.member.role == ROLE_DECODE
+        placement = self._with_own_pages(journal, placement, now)
+        attempt_id = self._begin(journal, placement, self.fleet.commit(placement, prefixes), now)
+        if prefixes.keys:
+            self.fleet.cache.promises.make(attempt_id, placement.computer, prefixes.keys)
+        if placement.is_local_by_choice:
+            self.counts["chosen_local_prefills"] += 1
+        elif placement.computer.member.role == ROLE_DECODE and not (journal.is_moving and placement.holder):
+            self.counts["local_prefills"] += 1
         if is_first:
             journal.listener.on_placed()
         return True
@@ -256,21 +342,26 @@ class Dispatcher:
         new_tokens = length - (0 if readout.hidden_states else min(held.tokens, readout.logprobs_from or length))
         if new_tokens > MAX_TOKENS_IN_PLACE:
             return False
-        if placement := self.fleet.place_on(held.node_id, length, job.max_length, job.sampling.processor):
+        if placement := self.fleet.place_on(held.node_id, length, job.max_length, job.sampling.processor, new_tokens):
             self._begin(journal, placement, new_tokens, now)
             journal.listener.on_placed()
         return placement is not None
 
-    def _begin(self, journal: Journal, placement: Placement, uncached_tokens: int, now: float) -> None:
+    def _begin(self, journal: Journal, placement: Placement, uncached_tokens: int, now: float) -> int:
         job = journal.begin(self._new_attempt_id(), placement, now)
         self._by_attempt[job.attempt] = journal
         for node in placement.nodes:
             node.add_attempt(job.attempt)
-        placement.computer.expect_to_compute(job.attempt, uncached_tokens)
+        placement.computer.expect_to_compute(job.attempt, uncached_tokens, len(job.tokens))
+        if placement.holder or journal.lender:
+            journal.borrow_from(placement.holder, journal.is_moving and placement.holder is journal.lender)
+            self.counts["holders_named"] += placement.holder is not None
         placement.runner.link.submit(job)
+        return job.attempt
 
     def _drop(self, journal: Journal) -> None:
         self._unplaced.pop(journal, None)
+        journal.borrow_from(None)
         self._end_attempt(journal)
         if journal.siblings:
             journal.siblings.open.pop(journal, None)
@@ -281,6 +372,7 @@ class Dispatcher:
         journal.attempt = None
         del self._by_attempt[attempt.id]
         attempt.placement.computer.has_computed(attempt.id)
+        self.fleet.cache.promises.end(attempt.id, is_kept=False)
         for node in attempt.placement.nodes:
             # The runner would close the room too, but it may be the one that is frozen.
             if attempt.id in node.attempts and not ended_there:

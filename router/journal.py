@@ -7,7 +7,9 @@ from typing import NamedTuple, Protocol
 from baton.cluster.errors import RequestError
 from baton.proto.cluster_pb2 import Role
 from baton.proto.node_pb2 import Job, Output
+from baton.router.node_view import NodeView
 from baton.router.placement import Placement
+from baton.router.prompt_keys import PromptKeys
 
 
 class Listener(Protocol):
@@ -65,6 +67,7 @@ class Journal:
         # The template of every attempt. Its tokens grow as they are delivered, and never change.
         self.job = job
         self._tokens = job.tokens
+        self.keys = PromptKeys(job)
         self.listener = listener
         self.arrived = arrived
         self.deadline = deadline
@@ -72,6 +75,9 @@ class Journal:
         # What an earlier request left for this one, and the id of the latest node to get this one's KV.
         self.held: Held | None = None
         self.home_id = ""
+        # The node whose pages it may fetch before its next token, and whether it is moving away from there.
+        self.lender: NodeView | None = None
+        self.is_moving = False
         self.siblings: Siblings | None = None
         self.attempt: Attempt | None = None
         self.last_placement: Placement | None = None
@@ -101,7 +107,19 @@ class Journal:
         if placement.prefill:
             job.prefill.id = placement.prefill.id
             job.prefill.bootstrap_address = placement.prefill.capacity.bootstrap_address
+        if placement.holder:
+            job.holder.id = placement.holder.id
+            job.holder.bootstrap_address = placement.holder.capacity.bootstrap_address
+            job.held_tokens = placement.held_tokens
         return job
+
+    def borrow_from(self, lender: NodeView | None, is_moving: bool = False) -> None:
+        """A draining node is kept until it has no borrower."""
+        if self.lender:
+            self.lender.borrowers -= 1
+        self.lender, self.is_moving = lender, is_moving
+        if lender:
+            lender.borrowers += 1
 
     def accept(self, output: Output) -> bool:
         """Takes only the next position, from the current attempt. Both of its nodes send the first token."""

@@ -13,6 +13,8 @@ COUNTERS = {
     "failovers": "Attempts that were lost to a fault and placed again.",
     "moves": "Attempts that were moved off a draining node.",
     "local_prefills": "Prompts that a decode node computed itself, for want of a prefill node.",
+    "chosen_local_prefills": "Prompts that a decode node computed itself, because that was expected to be faster.",
+    "holders_named": "Attempts that were told of a peer with a longer prefix.",
 }
 
 
@@ -26,5 +28,8 @@ class RouterCollector(Collector):
             "baton_router_open_requests", "Requests that have not ended.", len(self._admission.open)
         )
         yield GaugeMetricFamily("baton_router_nodes", "Nodes with a live stream.", len(self._dispatcher.fleet.nodes))
+        index = self._dispatcher.fleet.cache.index
+        yield GaugeMetricFamily("baton_router_index_pages", "Pages whose holders the router knows.", len(index))
+        yield GaugeMetricFamily("baton_router_index_stride", "The index keeps one page in so many.", index.stride)
         for name, description in COUNTERS.items():
             yield CounterMetricFamily(f"baton_router_{name}", description, self._dispatcher.counts[name])

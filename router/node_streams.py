@@ -16,6 +16,7 @@ from baton.proto.node_pb2 import Job, NodeFrame, RouterFrame
 from baton.proto.node_pb2_grpc import NodeStub
 from baton.router.dispatcher import Dispatcher
 from baton.router.flushes import Flushes
+from baton.router.node_calls import NodeCalls
 
 REDIAL_DELAY_S = 0.25
 
@@ -44,12 +45,16 @@ class _Link:
     def flush(self, flush_id: int) -> None:
         self.frames.message().flushes.append(flush_id)
 
+    def want_cache(self) -> None:
+        self.frames.message().wants_cache = True
+
 
 class NodeStreams:
     def __init__(
         self, router_id: str, membership: Membership, dispatcher: Dispatcher, secret: str, tls: MutualTls | None
     ) -> None:
         self.flushes = Flushes(dispatcher.fleet)
+        self.calls = NodeCalls()
         self._secret = secret
         self._tls = tls
         self._router_id = router_id
@@ -82,6 +87,7 @@ class NodeStreams:
                     level = logging.DEBUG  # once is enough
                     self._dispatcher.on_node_lost(node_id, time.monotonic())
                     self.flushes.on_node_lost(node_id)
+                    self.calls.on_node_lost(node_id)
                     await asyncio.sleep(REDIAL_DELAY_S)
         finally:
             del self._tasks[node_id]
@@ -97,9 +103,11 @@ class NodeStreams:
             link.frames.message().MergeFrom(RouterFrame(router_id=self._router_id, node_id=node_id, proof=proof))
             if not handshake.accepts("answerer", (await anext(frames, NodeFrame())).proof):
                 return "it did not prove the cluster's secret"
+            self.calls.on_attached(node_id, link.frames)
             async for frame in frames:
                 self._dispatcher.on_frame(node_id, link, frame, time.monotonic())
                 self.flushes.on_answers(node_id, frame.flushed)
+                self.calls.on_answers(node_id, frame.answers)
             return "it closed the stream"
         except grpc.aio.AioRpcError as error:
             return str(error.details())

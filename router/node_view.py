@@ -3,11 +3,14 @@
 from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
-from baton.proto.cluster_pb2 import STATE_DRAINING, Capacity, Member
+from baton.cluster.costs import CostModel
+from baton.proto.cluster_pb2 import STATE_DRAINING, Capacity, Costs, Member
 from baton.proto.node_pb2 import Job
 
 FIRST_BAN_S = 1.0
 LONGEST_BAN_S = 30.0
+# The prompt by which nodes' speeds are compared, and the chunk of a node that states none.
+SAMPLE_TOKENS = 2048
 
 
 class NodeLink(Protocol):
@@ -22,6 +25,20 @@ class NodeLink(Protocol):
 
     def flush(self, flush_id: int) -> None: ...
 
+    def want_cache(self) -> None:
+        """Asks for the keys of all the node's pages, and then for each change."""
+
+
+class Speed:
+    def __init__(self, costs: Costs, chunk_tokens: int) -> None:
+        self.model = CostModel(costs)
+        self.chunk_tokens = chunk_tokens or SAMPLE_TOKENS
+        # For a token of a typical prompt.
+        self.token_s = self.prompt_s(0, SAMPLE_TOKENS) / SAMPLE_TOKENS
+
+    def prompt_s(self, start: int, end: int) -> float:
+        return self.model.prompt_s(start, end, self.chunk_tokens)
+
 
 class Ban(NamedTuple):
     until: float
@@ -29,16 +46,31 @@ class Ban(NamedTuple):
 
 
 class NodeView:
-    """A node that this router has a live stream to. `on_load` is called whenever its load may have changed."""
+    """A node that this router has a live stream to. `on_load` is called whenever its load may have changed.
 
-    def __init__(self, member: Member, link: NodeLink, on_load: Callable[["NodeView"], None] = lambda _: None) -> None:
+    Until it has measured its own costs, those of `assumed` stand in.
+    """
+
+    def __init__(
+        self,
+        member: Member,
+        link: NodeLink,
+        on_load: Callable[["NodeView"], None] = lambda _: None,
+        assumed: Costs | None = None,
+    ) -> None:
         self._on_load = on_load
+        self._assumed = Costs(row_s=1.0) if assumed is None else assumed
         self.id = member.id
         self.link = link
-        # This router's open attempts here, and the tokens that they still need computed here.
+        # This router's open attempts here. For each that is yet to be computed here: its new tokens, and all.
         self.attempts: set[int] = set()
-        self.uncomputed: dict[int, int] = {}
-        self.own_tokens = 0
+        self.uncomputed: dict[int, tuple[int, int]] = {}
+        self.own_tokens = self._own_whole_tokens = 0
+        # How many of this router's requests may yet fetch pages from here.
+        self.borrowers = 0
+        # When this router last chose it, and how many times over this router's prompts have filled its pool.
+        self.last_turn = 0
+        self.laps = 0.0
         # Prefill nodes that this node failed to get pages from, by id.
         self.bans: dict[str, Ban] = {}
         # And those that it can never get pages from, with the reason.
@@ -55,7 +87,12 @@ class NodeView:
         load = member.load
         self.waiting = load.waiting
         self._foreign_requests = max(0, load.running + self.waiting - len(self.attempts))
-        self._foreign_tokens = max(0, load.queued_tokens - self.own_tokens)
+        # A node counts all of a waiting prompt, cached or not.
+        self._foreign_tokens = max(0, load.queued_tokens - self._own_whole_tokens)
+        # The other routers act on the same report. Until the next, presume that each sends what this one does.
+        self.rivals = max(0, len(member.routers) - 1)
+        self.presumed_requests = self.presumed_tokens = 0
+        self._speed: Speed | None = None
         pages = load.kv_pages
         self.free_pages = pages.free
         self.spare_tokens = (self.free_pages + pages.cached) * self.capacity.fingerprint.page_size
@@ -70,6 +107,33 @@ class NodeView:
     def queued_tokens(self) -> int:
         return self._foreign_tokens + self.own_tokens
 
+    @property
+    def is_measured(self) -> bool:
+        costs = self.member.load.costs
+        return costs.mixed_step_s + costs.row_s > 0
+
+    @property
+    def speed(self) -> Speed:
+        if self._speed is None:
+            costs = self.member.load.costs if self.is_measured else self._assumed
+            self._speed = Speed(costs, self.capacity.chunk_tokens)
+        return self._speed
+
+    @property
+    def received_token_s(self) -> float:
+        return self.member.load.costs.received_token_s
+
+    @property
+    def host_token_s(self) -> float:
+        tiers = self.member.load.tiers
+        return tiers["host"].token_s if "host" in tiers else 0.0
+
+    def can_fetch_from(self, holder: "NodeView", now: float) -> bool:
+        ours, theirs = self.capacity, holder.capacity
+        if holder is self or not (ours.shares_prefixes and theirs.shares_prefixes):
+            return False
+        return ours.fingerprint == theirs.fingerprint and not (self.shuns(holder.id, now) or holder.shuns(self.id, now))
+
     def can_serve(self, length: int, processor: str) -> bool:
         return self.max_length >= length and (not processor or processor in self.capacity.logit_processors)
 
@@ -78,19 +142,26 @@ class NodeView:
 
     def add_attempt(self, attempt: int) -> None:
         self.attempts.add(attempt)
+        self.presumed_requests += self.rivals
         self._on_load(self)
 
     def drop_attempt(self, attempt: int) -> None:
         self.attempts.discard(attempt)
         self._on_load(self)
 
-    def expect_to_compute(self, attempt: int, token_count: int) -> None:
-        self.uncomputed[attempt] = token_count
+    def expect_to_compute(self, attempt: int, token_count: int, length: int = 0) -> None:
+        """`token_count` are the tokens that it lacks, of a job's `length`."""
+        length = length or token_count
+        self.uncomputed[attempt] = token_count, length
         self.own_tokens += token_count
+        self._own_whole_tokens += length
+        self.presumed_tokens += self.rivals * token_count
         self._on_load(self)
 
     def has_computed(self, attempt: int) -> None:
-        self.own_tokens -= self.uncomputed.pop(attempt, 0)
+        token_count, length = self.uncomputed.pop(attempt, (0, 0))
+        self.own_tokens -= token_count
+        self._own_whole_tokens -= length
         self._on_load(self)
 
     def ban(self, prefill_id: str, now: float) -> None:

@@ -1,37 +1,25 @@
 """Which nodes serve an attempt, by their load reports and by what this router has sent them since.
 
-A request gets a shortlist from each role's pool, and then the cheapest pair on those lists. A node's cost may depend on
-the request, while a pool's orders may not. So a new reason to prefer a node, such as a prefix that it holds, is one
-more source for the shortlist and one more term in the cost.
+A request gets a shortlist from each role's pool, and then the pair on those lists that the policy finds cheapest. A
+node's cost may depend on the request, while a pool's orders may not. So a prefix's holders join the shortlist.
 """
 
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import count
+from random import Random
 
 from baton.cluster.fingerprint import describe_mismatch
-from baton.proto.cluster_pb2 import ROLE_DECODE, ROLE_PREFILL, STATE_READY, Fingerprint, Member, Role
+from baton.proto.cluster_pb2 import ROLE_DECODE, ROLE_PREFILL, STATE_READY, Costs, Fingerprint, Member, Role
+from baton.router.cache_map import CacheMap, Prefixes
+from baton.router.estimates import estimate, is_faster_in_place, spares_streams
 from baton.router.node_view import NodeLink, NodeView
+from baton.router.policies import new_policy
 from baton.router.pool import Cost, Pool
+from baton.router.prompt_keys import PromptKeys
 
 # How many nodes each of a pool's orders puts on a shortlist.
 LEADERS = 3
-
-
-def _prefill_load(node: NodeView) -> Cost:
-    return node.queued_tokens, node.requests, -node.free_pages
-
-
-def _decode_load(node: NodeView) -> Cost:
-    requests = node.requests
-    return requests >= node.slots, requests, node.queued_tokens, -node.free_pages
-
-
-def _lack_of_room(node: NodeView) -> Cost:
-    """If any node has room for a prompt, the first in this order has."""
-    return node.requests >= node.slots, -node.spare_tokens
-
-
-ORDERS = {ROLE_PREFILL: (_prefill_load,), ROLE_DECODE: (_decode_load, _lack_of_room)}
 
 
 @dataclass(frozen=True)
@@ -40,6 +28,11 @@ class Placement:
     runner: NodeView
     # The node that hands it the KV. None: the runner computes it.
     prefill: NodeView | None = None
+    # The node that may give the computing one so many leading tokens' KV.
+    holder: NodeView | None = None
+    held_tokens: int = 0
+    # The runner computes although a prefill node could.
+    is_local_by_choice: bool = False
 
     @property
     def nodes(self) -> tuple[NodeView, ...]:
@@ -53,27 +46,47 @@ class Placement:
 class Fleet:
     """The nodes that a router can reach."""
 
-    def __init__(self, model_digest: str) -> None:
+    def __init__(self, model_digest: str, policy: str = "cache_aware", rng: Random | None = None) -> None:
+        """`rng` keeps several routers from choosing alike. Without, the earliest of equal nodes is taken."""
         self.nodes: dict[str, NodeView] = {}
+        self.cache = CacheMap()
         self._model_digest = model_digest
-        # By role and fingerprint. Made when first needed, and dropped when a node comes, goes or changes state.
+        self._policy = new_policy(policy, rng, self._lead)
+        self._rng = rng
+        # By role and fingerprint. Made when first needed, and dropped when a node comes, goes or changes.
         self._pools: dict[tuple[Role, bytes | None], Pool] = {}
+        self._standing: dict[str, tuple[int, ...]] = {}
+        self._turns = count(1)
+        # What `NodeView.laps` would be if a role's nodes had gained pages evenly.
+        self._even_laps = {ROLE_PREFILL: 0.0, ROLE_DECODE: 0.0}
+        # For the nodes that have measured none: those of a node that has. Until then, only their proportions matter.
+        self._assumed = Costs(row_s=1e-4)
+        self._page_size = 0
 
     def update(self, member: Member, link: NodeLink) -> bool:
-        """Takes a node's record. True if the node is new, or has changed state."""
-        node = self.nodes.get(member.id)
-        changed = node is None or node.member.state != member.state
-        if node is None:
-            self.nodes[member.id] = NodeView(member, link, self._on_load)
-        else:
+        """Takes a node's record. True if the node is new, or has changed its state, role or slots."""
+        if node := self.nodes.get(member.id):
             node.update(member)
-        if changed:
-            self._pools.clear()
-        return changed
+        else:
+            node = self.nodes[member.id] = NodeView(member, link, self._on_load, self._assumed)
+        if node.is_measured:
+            self._assumed.CopyFrom(member.load.costs)
+        standing = member.role, member.state, node.slots
+        if (before := self._standing.get(node.id)) == standing:
+            return False
+        self._standing[node.id] = standing
+        self._pools.clear()
+        if before is None or before[0] != member.role:
+            node.laps = self._even_laps.get(member.role, 0.0) + (1e-9 * self._rng.random() if self._rng else 0)
+        if self._policy.uses_cache and node.capacity.fingerprint.model == self._model_digest:
+            self.cache.add(node)
+        return True
 
     def remove(self, node_id: str) -> NodeView | None:
         if node := self.nodes.pop(node_id, None):
             self._pools.clear()
+            self.cache.remove(node_id)
+            del self._standing[node_id]
             for other in self.nodes.values():
                 other.bans.pop(node_id, None)
                 other.refusals.pop(node_id, None)
@@ -83,7 +96,7 @@ class Fleet:
         """The nodes of `ready`. It is good until the next `update` or `remove`."""
         key = role, None if like is None else like.SerializeToString()
         if key not in self._pools:
-            self._pools[key] = Pool(self.ready(role, like), ORDERS[role])
+            self._pools[key] = Pool(self.ready(role, like), self._policy.orders[role])
         return self._pools[key]
 
     def served(self) -> NodeView | None:
@@ -97,6 +110,20 @@ class Fleet:
             like = served.capacity.fingerprint
         return (node for node in self._ready(role) if like is None or node.capacity.fingerprint == like)
 
+    def hash_ahead(self, keys: PromptKeys) -> None:
+        """Spares `find` the hashing. It may run in another thread."""
+        if self.cache.matters and (page_size := self._page_size):
+            keys.reusable(page_size)
+
+    def find(
+        self, keys: PromptKeys, length: int, avoid: Collection[NodeView] = (), leaving: NodeView | None = None
+    ) -> Prefixes:
+        """Where a job's pages are. It is good until the next frame from any node."""
+        if not self.cache.matters or not (nodes := self.pool(ROLE_DECODE).nodes or self.pool(ROLE_PREFILL).nodes):
+            return Prefixes(length)
+        page_size = self._page_size = nodes[0].capacity.fingerprint.page_size
+        return self.cache.find(keys.reusable(page_size), page_size, length, avoid, leaving)
+
     def place(
         self,
         length: int,
@@ -107,53 +134,77 @@ class Fleet:
         avoid: Sequence[NodeView] = (),
         prefer: Collection[str] = (),
         processor: str = "",
+        prefixes: Prefixes | None = None,
+        decode_alone: bool = False,
     ) -> Placement | None:
         """For `length` tokens that may grow to `max_length`.
 
         It chooses among `also` and the ready nodes, which have the fingerprint `like` if there is one.
         Those in `avoid` are the last choice, and those whose id is in `prefer` the first, as long as they have room.
+        `decode_alone` asks for just a decode node, for a stream that brings its pages along.
         """
+        policy, found = self._policy, prefixes or Prefixes(length)
 
         def shortlist(role: Role, needed: int, count: int) -> list[NodeView]:
             pool = self.pool(role, like)
             nodes = list(pool.leaders(count, needed, processor))
-            if also or prefer:
+            if also or prefer or found.nodes:
                 others = [node for node in also if node.member.role == role]
-                others += (node for node in map(self.nodes.get, prefer) if node and node in pool)
+                others += (node for node in (*map(self.nodes.get, prefer), *found.nodes) if node and node in pool)
                 nodes += (node for node in others if node.can_serve(needed, processor))
-            return list(dict.fromkeys(nodes))
+            nodes = list(dict.fromkeys(nodes))
+            return sorted(nodes, key=prefill_cost if role == ROLE_PREFILL else decode_cost) if nodes[1:] else nodes
 
         def prefill_cost(node: NodeView) -> Cost:
-            return node in avoid, node.id not in prefer, *_prefill_load(node)
+            return node in avoid, node.id not in prefer, *policy.prefill_cost(node, found, now)
 
         def decode_cost(node: NodeView) -> Cost:
-            is_full, is_strange = not node.has_room(length), node.id not in prefer
-            return node in avoid, is_full, is_strange, node.requests, node.queued_tokens, -node.free_pages
+            is_full, *cost = policy.decode_cost(node, found)
+            return node in avoid, is_full, node.id not in prefer, *cost
 
+        if decode_alone:
+            return next(map(Placement, shortlist(ROLE_DECODE, max_length, LEADERS + len(avoid))), None)
         if max_length == length and (prefills := shortlist(ROLE_PREFILL, length, LEADERS + len(avoid))):
-            return Placement(min(prefills, key=prefill_cost))
+            return _alone(prefills[0], found, now)
 
         # Every node is looked at only where failed hand-offs rule the leaders out.
-        for count in (LEADERS + len(avoid), len(self.nodes)):
-            prefills = sorted(shortlist(ROLE_PREFILL, length, count), key=prefill_cost)
-            decodes = sorted(shortlist(ROLE_DECODE, max_length, count), key=decode_cost)
+        for size in (LEADERS + len(avoid), len(self.nodes)):
+            prefills, decodes = shortlist(ROLE_PREFILL, length, size), shortlist(ROLE_DECODE, max_length, size)
             for decode in decodes:
                 for prefill in prefills:
                     if not decode.shuns(prefill.id, now):
                         # One token needs no transfer.
-                        return Placement(prefill) if max_length == length + 1 else Placement(decode, prefill)
+                        one_token = max_length == length + 1
+                        return _alone(prefill, found, now) if one_token else _pair(decode, prefill, found, now)
             if not prefills and (
                 any(map(_computes_alone, decodes)) or not self.pool(ROLE_DECODE, like).computes_prompts
             ):
                 break
-        return next((Placement(node) for node in decodes if _computes_alone(node)), None)
+        return next((_alone(node, found, now) for node in decodes if _computes_alone(node)), None)
 
-    def place_on(self, node_id: str, length: int, max_length: int, processor: str) -> Placement | None:
-        """On this decode node alone, if it is ready, may compute prompts and has room."""
+    def place_on(
+        self, node_id: str, length: int, max_length: int, processor: str, new_tokens: int = 0
+    ) -> Placement | None:
+        """On this decode node alone, if it is ready, may compute `new_tokens` of a prompt and has room."""
         node = self.nodes.get(node_id)
         if node is None or node not in self.pool(ROLE_DECODE) or not _computes_alone(node):
             return None
+        if node.capacity.computes_when_faster and node.is_measured and not spares_streams(node, new_tokens, length):
+            return None
         return Placement(node) if node.can_serve(max_length, processor) and node.has_room(length) else None
+
+    def commit(self, placement: Placement, prefixes: Prefixes) -> int:
+        """Call before the attempt of a placement that was chosen begins. Returns how many tokens it must compute."""
+        for node in placement.nodes:
+            node.last_turn = next(self._turns)
+            role, gained_tokens = node.member.role, prefixes.length - prefixes.held_tokens(node)[1]
+            # Within one lap, since a cache remembers nothing older.
+            even = self._even_laps[role]
+            node.laps = min(max(node.laps, even - 1), even + 1) + gained_tokens / node.capacity.kv_tokens
+            self._even_laps[role] += gained_tokens / (self.pool(role).kv_tokens or node.capacity.kv_tokens)
+        if not (prefixes.nodes or placement.holder):
+            return prefixes.length
+        return estimate(placement.computer, prefixes, placement.held_tokens, placement.computer.speed).new_tokens
 
     def mismatches(self) -> Iterator[str]:
         """Why some ready nodes get no work."""
@@ -178,6 +229,9 @@ class Fleet:
         mismatch = next(self.mismatches(), "")
         return f"{reason} ({mismatch})" if mismatch else reason
 
+    def _lead(self, node: NodeView) -> float:
+        return min(1.0, node.laps - self._even_laps[node.member.role])
+
     def _on_load(self, node: NodeView) -> None:
         for pool in self._pools.values():
             pool.on_load(node)
@@ -191,6 +245,17 @@ class Fleet:
                 and node.capacity.fingerprint.model == self._model_digest
             ):
                 yield node
+
+
+def _alone(node: NodeView, prefixes: Prefixes, now: float) -> Placement:
+    return Placement(node, None, *prefixes.holder_for(node, now))
+
+
+def _pair(decode: NodeView, prefill: NodeView, prefixes: Prefixes, now: float) -> Placement:
+    may_compute = decode.capacity.computes_when_faster and _computes_alone(decode) and decode.has_room(prefixes.length)
+    if may_compute and is_faster_in_place(decode, prefill, prefixes, now):
+        return Placement(decode, None, *prefixes.holder_for(decode, now), is_local_by_choice=True)
+    return Placement(decode, prefill, *prefixes.holder_for(prefill, now))
 
 
 def _computes_alone(node: NodeView) -> bool:

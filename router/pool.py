@@ -6,7 +6,7 @@ from itertools import islice
 
 from baton.router.node_view import NodeView
 
-Cost = tuple[int, ...]
+Cost = tuple[float, ...]
 
 
 class Ranking:
@@ -19,7 +19,7 @@ class Ranking:
         self._keys = sorted(self._key_of.values())
 
     def __iter__(self) -> Iterator[NodeView]:
-        return (self._nodes[key[-1]] for key in self._keys)
+        return (self._nodes[int(key[-1])] for key in self._keys)
 
     def update(self, node: NodeView) -> None:
         old = self._key_of[node]
@@ -36,6 +36,7 @@ class Pool:
         self.nodes = list(nodes)
         self.by_length = sorted(self.nodes, key=lambda node: node.max_length)
         self.slots = sum(node.slots for node in self.nodes)
+        self.kv_tokens = sum(node.capacity.kv_tokens for node in self.nodes)
         self.computes_prompts = any(node.capacity.computes_prompts for node in self.nodes)
         self.processors = frozenset(name for node in self.nodes for name in node.capacity.logit_processors)
         self._rankings = [Ranking(self.nodes, cost) for cost in costs]

@@ -3,6 +3,7 @@
 import asyncio
 import gc
 import logging
+import random
 import secrets
 import time
 from functools import partial
@@ -61,7 +62,7 @@ async def _serve(settings: Settings, stop: asyncio.Event) -> None:
     member = new_member(ROLE_ROUTER, host, join_address(host, port), join_address(host, metrics_port))
 
     model_name = settings.served_model_name or settings.model
-    fleet = Fleet(model_digest(settings.model))
+    fleet = Fleet(model_digest(settings.model), settings.routing_policy, random.Random())
     dispatcher = Dispatcher(member.id, fleet, settings.node_wait_timeout, partial(secrets.randbits, 64))
     admission = Admission(
         _new_intake(settings, model_name),

@@ -1,0 +1,41 @@
+"""The short keys of a request's pages, each hashed once however often the request is placed."""
+
+from array import array
+
+import numpy as np
+
+from baton.cluster.page_keys import extend_keys
+from baton.proto.node_pb2 import POOLING_FIRST, POOLING_MEAN, Job
+
+
+def reusable_tokens(job: Job) -> int:
+    """The leading tokens that may come from a cache. The last is always computed, and so is what is reported on."""
+    length, readout = len(job.tokens), job.readout
+    if length > job.prompt_length:
+        return length - 1
+    if readout.hidden_states or readout.pooling in (POOLING_MEAN, POOLING_FIRST):
+        return 0
+    return max(0, min(readout.logprobs_from or length, length) - 1)
+
+
+class PromptKeys:
+    def __init__(self, job: Job) -> None:
+        self._job = job
+        self._page_size = 0
+        self._short = array("Q")
+        self._last: list[bytes] = []
+
+    def reusable(self, page_size: int) -> "array[int]":
+        """Of the pages that may come from a cache, as the job's tokens are now."""
+        if page_size != self._page_size:
+            self._page_size, self._short, self._last = page_size, array("Q"), []
+        page_count = reusable_tokens(self._job) // page_size
+        if page_count > len(self._short):
+            # The chain goes on from the last key, as if that page were the first.
+            keys, known = self._last, len(self._last)
+            first = len(self._short) - known
+            tokens = array("i", np.asarray(self._job.tokens)[first * page_size :].astype(np.intc).tobytes())
+            extend_keys(keys, tokens, self._job.cache_namespace, page_size, page_count - first)
+            self._short.frombytes(b"".join([key[:8] for key in keys[known:]]))
+            self._last = keys[-1:]
+        return self._short
