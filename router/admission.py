@@ -198,6 +198,7 @@ class Admission:
         may_try_grammar: bool = False,
     ) -> tuple[Prepared, list[Choice]]:
         prepared = self.intake.prepare_checked(message, limits, history, may_try_grammar)
+        prepared.job.rid = request.rid
         choices = request.build_choices(message, prepared, self.intake, times)
         self._dispatcher.fleet.hash_ahead(choices[0].journal.keys)
         return prepared, choices

@@ -101,7 +101,6 @@ class Intake:
             max_length=length + accepted.max_new_tokens,
             sampling=resolve_sampling(request, self._defaults, accepted.seed, limits.vocab_size),
             cache_namespace=request.cache_salt,
-            rid=request.rid,
             priority=request.priority,
             second_segment=prompt.second_segment,
         )
