@@ -10,7 +10,10 @@ from baton.cli.options import options_of
 from baton.cli.remote import connect, get_json, server_url
 from baton.cluster.settings import Settings
 
-HEADINGS = ("ID", "STATE", "HOST", "PID", "RUNNING", "WAITING", "PAGES", "IN USE", "CACHED", "PREFILLED", "RECEIVED")
+HEADINGS = (
+    *("ID", "STATE", "HOST", "PID", "RUNNING", "WAITING"),
+    *("PAGES", "IN USE", "CACHED", "PREFILLED", "RECEIVED", "ROLE"),
+)
 
 
 @click.command(params=options_of("status"))
@@ -18,6 +21,7 @@ def status(**flags: Any) -> None:
     """Show a running cluster.
 
     PREFILLED counts the prompt tokens that a node computed, and RECEIVED those whose KV came from another node.
+    ROLE is the node's role now; its id keeps the one that it started with.
     """
     settings = Settings(**flags)
     with connect(server_url(settings), settings.api_key) as http:
@@ -38,6 +42,7 @@ def _node_row(node: dict[str, Any]) -> list[object]:
         *(node["kv_pages"][name] for name in ("total", "in_use", "cached")),
         node["prompt_tokens_computed"],
         node["kv_tokens_received"],
+        node["role"] if node["role"] in ("prefill", "decode") else "",
     ]
 
 

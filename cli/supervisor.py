@@ -76,6 +76,10 @@ class Supervisor:
 
     def _observe(self, part: Part) -> bool:
         member = self.member(part)
+        if member is not None and (role := role_name(member.role)) != part.role:
+            # The cluster may depend on the new role by now, so a restart keeps it.
+            part.argv[part.argv.index(part.role)] = role
+            part.role = role
         ready = member is not None and member.state == STATE_READY
         part.observe(time.monotonic(), member is not None, ready, member is None and self._is_awaited(part))
         return ready

@@ -16,6 +16,7 @@ from baton.cluster.errors import RequestError
 from baton.cluster.keys import bearer_metadata
 from baton.cluster.tls import MutualTls
 from baton.proto import inference_pb2 as pb
+from baton.proto.admin_pb2 import AdminRequest, AdminResponse
 
 ROUTER_WAIT_S = 60.0
 MAX_TRIES = 8
@@ -144,6 +145,9 @@ class Client:
 
     async def flush_cache(self, admin_key: str) -> pb.FlushCacheResponse:
         return await self._call("FlushCache", pb.FlushCacheRequest(), admin_key, LONG_CALL_TIMEOUT_S)
+
+    async def admin(self, request: AdminRequest, admin_key: str) -> AdminResponse:
+        return await self._call("Admin", request, admin_key, LONG_CALL_TIMEOUT_S)
 
     async def open_session(self, session_id: str = "", timeout_s: float = 0, capacity_tokens: int = 0) -> str:
         """Returns the id. The session opens on the router that every client will ask for it first."""

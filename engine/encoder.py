@@ -32,6 +32,10 @@ class EncoderRunner:
         assert step is not None, "sample follows forward"
         return step.result
 
+    def on_step_thread(self, work: Callable[[], None]) -> None:
+        """Runs `work` after the steps that have been launched, and waits for it."""
+        self._worker.submit(work).result()
+
     def warm_up(self, lengths: Sequence[int], exact: bool) -> None:
         """Runs prompts of these lengths together and alone. No library promises equal bits, so `exact` checks them."""
         config, random = self._model.config, np.random.default_rng(0)

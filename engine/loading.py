@@ -3,8 +3,9 @@
 import errno
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 
@@ -25,13 +26,14 @@ from baton.kernels.attention_work import Geometry
 from baton.kernels.batch import BatchBuilder
 from baton.kernels.fp8 import FP8, require_fp8
 from baton.kernels.linear import prepare_exact
-from baton.models.bert import Bert
+from baton.models.bert import Bert, BertConfig
 from baton.models.config import Config, ModelError
 from baton.models.registry import Architecture, is_encoder, read_architecture, read_encoder
 from baton.models.weights import Weights, open_weights
 from baton.proto.node_pb2 import POOLING_CLASSIFIER
 
 AllocatePool = Callable[[tuple[int, ...], torch.dtype, torch.device], torch.Tensor]
+Progress = Callable[[str], None]
 
 CHUNK_TOKENS = {"cpu": 512, "cuda": 8192}
 # Graphs, cuBLAS's workspaces and the code of kernels.
@@ -57,6 +59,17 @@ class LoadedModel:
     stepper: Stepper | None
     hidden_size: int
     causal: bool = True
+    # Runs a function on the thread that computes the steps, and waits for it.
+    on_step_thread: Callable[[Callable[[], None]], None] = lambda work: work()
+
+
+class Forecast(NamedTuple):
+    """What a node would take of its device."""
+
+    weight_bytes: int
+    pool_bytes: int
+    kv_tokens: int
+    context_length: int
 
 
 def load_runner(settings: Settings, allocate_pool: AllocatePool, progress: Callable[[str], None]) -> LoadedModel:
@@ -94,35 +107,54 @@ def architecture_of(settings: Settings) -> Architecture:
         raise StartError(str(error)) from error
 
 
+def check_checkpoint(settings: Settings) -> int:
+    """The bytes that the weights would take. Raises StartError if the config or the files' headers are at fault."""
+    device = pick_device(settings.device)
+    try:
+        config, dtype = _config(settings), pick_dtype(settings.dtype, device)
+        if not is_encoder(config):
+            return _decoder_weights(settings, architecture_of(settings), dtype, device, lambda _: None).size_bytes
+        return _encoder_weights(settings, read_encoder(config), dtype, device, lambda _: None).size_bytes
+    except ModelError as error:
+        raise StartError(str(error)) from error
+
+
+def forecast(settings: Settings, weight_bytes: int) -> Forecast:
+    """Sizes the pool as a start would, and loads nothing. Raises StartError where that start would."""
+    _check_pages(settings.page_size, settings.kv_tokens)
+    device = pick_device(settings.device)
+    _check_weights_fit(weight_bytes, dtype := pick_dtype(settings.dtype, device), device)
+    if is_encoder(_config(settings)):
+        return Forecast(weight_bytes, 0, 0, 0)
+    architecture = architecture_of(settings)
+    context_length = _context_length(settings, architecture.max_positions, settings.is_embedding)
+    memory = _memory(device, weight_bytes, _step_bytes(settings, architecture, context_length, dtype, device))
+    if memory.on_gpu:  # where the weights are not yet
+        memory = replace(memory, free_bytes=memory.free_bytes - weight_bytes)
+    sizer = _pool_sizer(settings, architecture, context_length, dtype)
+    pages = sizer.pages(memory, settings.kv_tokens, settings.mem_fraction_static)
+    return Forecast(weight_bytes, pages * sizer.page_bytes, pages * settings.page_size, context_length)
+
+
 def _load(settings: Settings, allocate_pool: AllocatePool, progress: Callable[[str], None]) -> LoadedModel:
-    folder = Path(settings.model)
     architecture = architecture_of(settings)
     context_length = _context_length(settings, architecture.max_positions, settings.is_embedding)
     device, dtype, threads = _prepare_device(settings)
-    chunk_tokens = settings.chunked_prefill_size or CHUNK_TOKENS[device.type]
+    chunk_tokens, max_tokens = _step_tokens(settings, context_length, device)
     max_rows = settings.max_running_requests
-    max_tokens = min(chunk_tokens + max_rows, max_rows * context_length)
     builder = _batch_builder(settings, architecture, context_length, dtype, device)
 
-    shapes, tied = architecture.tensor_shapes(), architecture.tied_tensors()
-    source = None if settings.load_format == "dummy" else folder
-    fp8 = settings.quantization == "fp8" or architecture.fp8
-    weights = open_weights(source, shapes, tied, dtype, device, progress, fp8, architecture.tensor_name)
-    pool_dtype = dtype if settings.kv_cache_dtype == "auto" else FP8
+    weights = _decoder_weights(settings, architecture, dtype, device, progress)
+    pool_dtype = _pool_dtype(settings, dtype)
     _check_fp8(weights, pool_dtype)
-    _check_weights_fit(weights)
+    _check_weights_fit(weights.size_bytes, dtype, device)
     model = architecture.build(weights, context_length, settings.deterministic)
 
-    page_shape = (2, architecture.kv_heads, settings.page_size, architecture.head_dim)
-    page_bytes = architecture.layers * math.prod(page_shape) * pool_dtype.itemsize
-    live_tokens = max_tokens + (min(max_tokens, MOST_MIXED_ROWS) if device.type == "cuda" else 0)  # graphs keep theirs
-    # Twice what a step keeps alive, since the allocator's blocks never fit exactly.
-    step_numbers = 2 * (live_tokens * architecture.activations_per_token() + 3 * max_rows * architecture.vocab_size)
-    memory = _memory(device, weights.size_bytes, step_numbers * dtype.itemsize)
-    sizer = PoolSizer(settings.page_size, page_bytes, context_length, max_rows)
+    memory = _memory(device, weights.size_bytes, _step_bytes(settings, architecture, context_length, dtype, device))
+    sizer = _pool_sizer(settings, architecture, context_length, dtype)
     pages = sizer.pages(memory, settings.kv_tokens, settings.mem_fraction_static)
-    progress(f"allocating a KV pool of {pages * settings.page_size:,} tokens ({gibibytes(pages * page_bytes)})")
-    pool = allocate_pool((architecture.layers, pages, *page_shape), pool_dtype, device)
+    progress(f"allocating a KV pool of {pages * settings.page_size:,} tokens ({gibibytes(pages * sizer.page_bytes)})")
+    pool = allocate_pool((architecture.layers, pages, *_page_shape(settings, architecture)), pool_dtype, device)
 
     stepper = Stepper(model, pool, builder, Sampler(architecture.vocab_size, device), max_rows)
     progress("compiling kernels and capturing CUDA graphs" if pool.is_cuda else "warming up")
@@ -139,6 +171,7 @@ def _load(settings: Settings, allocate_pool: AllocatePool, progress: Callable[[s
         number_format=_number_format(weights, pool_dtype),
         stepper=stepper,
         hidden_size=architecture.hidden_size,
+        on_step_thread=runner.on_step_thread,
     )
 
 
@@ -147,9 +180,10 @@ def _load_encoder(settings: Settings, allocate_pool: AllocatePool, progress: Cal
     context_length = _context_length(settings, config.max_positions, is_embedding=True)
     device, dtype, threads = _prepare_device(settings)
     check_encoder_flags(settings, device, context_length)
-    source = None if settings.load_format == "dummy" else Path(settings.model)
-    weights = open_weights(source, config.tensor_shapes(), {}, dtype, device, progress, rename=config.tensor_name)
-    _check_weights_fit(weights)
+    if settings.debug_tensor_dump_folder:
+        raise StartError("cannot use --debug-tensor-dump-folder with an encoder: only a decoder's layers are dumped")
+    weights = _encoder_weights(settings, config, dtype, device, progress)
+    _check_weights_fit(weights.size_bytes, dtype, device)
     model = Bert(config, weights, settings.deterministic)
 
     # There is no KV. Nothing reads this pool, whose pages only count the tokens that the node has admitted.
@@ -174,7 +208,58 @@ def _load_encoder(settings: Settings, allocate_pool: AllocatePool, progress: Cal
         stepper=None,
         hidden_size=config.hidden_size,
         causal=False,
+        on_step_thread=runner.on_step_thread,
     )
+
+
+def _decoder_weights(
+    settings: Settings, architecture: Architecture, dtype: torch.dtype, device: torch.device, progress: Progress
+) -> Weights:
+    shapes, tied = architecture.tensor_shapes(), architecture.tied_tensors()
+    fp8 = settings.quantization == "fp8" or architecture.fp8
+    return open_weights(_source(settings), shapes, tied, dtype, device, progress, fp8, architecture.tensor_name)
+
+
+def _encoder_weights(
+    settings: Settings, config: BertConfig, dtype: torch.dtype, device: torch.device, progress: Progress
+) -> Weights:
+    return open_weights(
+        _source(settings), config.tensor_shapes(), {}, dtype, device, progress, rename=config.tensor_name
+    )
+
+
+def _source(settings: Settings) -> Path | None:
+    return None if settings.load_format == "dummy" else Path(settings.model)
+
+
+def _step_tokens(settings: Settings, context_length: int, device: torch.device) -> tuple[int, int]:
+    """The most prompt tokens in a step, and the most of any kind."""
+    chunk_tokens, max_rows = settings.chunked_prefill_size or CHUNK_TOKENS[device.type], settings.max_running_requests
+    return chunk_tokens, min(chunk_tokens + max_rows, max_rows * context_length)
+
+
+def _step_bytes(
+    settings: Settings, architecture: Architecture, context_length: int, dtype: torch.dtype, device: torch.device
+) -> int:
+    _, max_tokens = _step_tokens(settings, context_length, device)
+    live_tokens = max_tokens + (min(max_tokens, MOST_MIXED_ROWS) if device.type == "cuda" else 0)  # graphs keep theirs
+    logits = 3 * settings.max_running_requests * architecture.vocab_size
+    # Twice what a step keeps alive, since the allocator's blocks never fit exactly.
+    return 2 * (live_tokens * architecture.activations_per_token() + logits) * dtype.itemsize
+
+
+def _pool_dtype(settings: Settings, dtype: torch.dtype) -> torch.dtype:
+    return dtype if settings.kv_cache_dtype == "auto" else FP8
+
+
+def _page_shape(settings: Settings, architecture: Architecture) -> tuple[int, ...]:
+    return 2, architecture.kv_heads, settings.page_size, architecture.head_dim
+
+
+def _pool_sizer(settings: Settings, architecture: Architecture, context_length: int, dtype: torch.dtype) -> PoolSizer:
+    page_numbers = architecture.layers * math.prod(_page_shape(settings, architecture))
+    page_bytes = page_numbers * _pool_dtype(settings, dtype).itemsize
+    return PoolSizer(settings.page_size, page_bytes, context_length, settings.max_running_requests)
 
 
 def _config(settings: Settings) -> Config:
@@ -253,13 +338,13 @@ def _number_format(weights: Weights, pool_dtype: torch.dtype) -> str:
     return ", ".join(part for part in parts if isinstance(part, str))
 
 
-def _check_weights_fit(weights: Weights) -> None:
+def _check_weights_fit(size_bytes: int, dtype: torch.dtype, device: torch.device) -> None:
     """A host would grant the memory and then kill the process as it filled, with no message."""
-    room_bytes = _memory(weights.device, 0, 0).free_bytes
-    if weights.size_bytes > room_bytes:
+    room_bytes = _memory(device, 0, 0).free_bytes
+    if size_bytes > room_bytes:
         raise StartError(
-            f"out of memory: the weights need {gibibytes(weights.size_bytes)} in {weights.dtype}, but "
-            f"{weights.device} has {gibibytes(room_bytes)} free"
+            f"out of memory: the weights need {gibibytes(size_bytes)} in {dtype}, but "
+            f"{device} has {gibibytes(room_bytes)} free"
         )
 
 

@@ -16,6 +16,7 @@ from baton.engine.graphs import StepGraphs
 from baton.engine.readout import Finish, Readouts
 from baton.engine.sampler import Sampler
 from baton.engine.stream_watcher import StreamWatcher
+from baton.engine.tensor_dump import TensorDump
 from baton.kernels.attention_work import MOST_PADDED_CHUNKS
 from baton.kernels.batch import Batch, BatchBuilder
 from baton.models.registry import Model
@@ -42,10 +43,15 @@ class Stepper:
         self.builder = builder
         self.sampler = sampler
         self.max_rows = max_rows
+        self.dump: TensorDump | None = None
         self._readouts = Readouts(self.head, sampler)
         # The tokens that the previous step sampled, at an address that graphs can keep.
         self._previous = torch.zeros(max_rows, dtype=torch.int32, device=pool.device)
         pool[:, 0].zero_()  # warming up reads this page
+
+    @property
+    def dumping(self) -> bool:
+        return self.dump is not None and self.dump.active
 
     def pack(self, plan: Plan) -> Batch:
         """Copies all that the forward pass needs. `extra` holds the token ids, then the rows that sample."""
@@ -61,18 +67,26 @@ class Stepper:
         """`stored` hears how many layers' KV writes have been queued, after each layer."""
         ids = batch.extra[: len(batch.positions)]
         ids = torch.where(ids < 0, self._previous.index_select(0, ~ids.clamp(max=-1)), ids)
+        tap = self.dump.add if self.dump and self.dump.active else None
+        if tap:
+            tap("input_ids", ids)
+            tap("positions", batch.positions)
         return self.model.forward(
-            ids, batch, self.pool, (lambda layer: stored(layer + 1)) if stored else None, rows, given
+            ids, batch, self.pool, (lambda layer: stored(layer + 1)) if stored else None, rows, given, tap
         )
 
     @torch.inference_mode()
     def forward(self, plan: Plan, batch: Batch, stored: Stored | None = None) -> Forward:
         rows = batch.extra[len(batch.positions) :]
         given = [(row, _embeddings(span).to(self.pool.device, non_blocking=True)) for row, span in plan.embedded]
-        if not plan.readings:
+        if not (plan.readings or self.dumping):
             return self.conclude(plan, self.hidden(batch, rows, stored, given))
         hidden = self.hidden(batch, None, stored, given)
-        self._readouts.read_prompts(plan, hidden)
+        if self.dump and self.dump.active:
+            self.dump.add("model.norm", hidden)
+            self.dump.write(plan)
+        if plan.readings:
+            self._readouts.read_prompts(plan, hidden)
         return self.conclude(plan, hidden.index_select(0, rows))
 
     def conclude(self, plan: Plan, hidden: Tensor) -> Forward:
@@ -126,7 +140,7 @@ class GpuRunner:
     @torch.inference_mode()
     def forward(self, plan: Plan) -> None:
         stored = partial(self._watcher.call_when_reached, plan.stored) if plan.stored else None
-        if self._graphs.covers(plan):
+        if self._graphs.covers(plan) and not self._stepper.dumping:
             hidden = self._graphs.replay(plan)
             if stored:
                 stored(len(self._stepper.pool))
@@ -138,6 +152,9 @@ class GpuRunner:
         forward, self._forward = self._forward, None
         assert forward is not None, "sample follows forward"
         return self._stepper.sample(forward, plan.sampling)
+
+    def on_step_thread(self, work: Callable[[], None]) -> None:
+        work()
 
 
 class CpuRunner:
@@ -159,6 +176,10 @@ class CpuRunner:
         forward, self._forward, spans = self._forward, None, list(plan.sampling)
         assert forward is not None, "sample follows forward"
         return self._worker.submit(lambda: self._stepper.sample(forward.result(), spans)()).result
+
+    def on_step_thread(self, work: Callable[[], None]) -> None:
+        """Runs `work` after the steps that have been launched, and waits for it."""
+        self._worker.submit(work).result()
 
 
 def warm_up_plans(context_length: int, max_tokens: int, max_rows: int) -> Iterator[Plan]:

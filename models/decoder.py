@@ -115,10 +115,13 @@ class Decoder:
         stored: Callable[[int], None] | None = None,
         rows: Tensor | None = None,
         given: Iterable[tuple[int, Tensor]] = (),
+        tap: Callable[[str, Tensor], None] | None = None,
     ) -> Tensor:
         x, residual = self.embedding.index_select(0, token_ids), None  # [tokens, hidden]
         for row, embeddings in given:
             x[row : row + len(embeddings)] = embeddings
+        if tap:
+            tap("model.embed_tokens", x)
         for layer, (block, cache) in enumerate(zip(self.blocks, pool.unbind(), strict=True)):
             q, residual = block.store(x, residual, batch, cache)
             if stored:
@@ -129,6 +132,8 @@ class Decoder:
                 if not len(rows):
                     return residual
             x, residual = block.mix(x, residual)
+            if tap:
+                tap(f"model.layers.{layer}", x + residual)
         return rms_norm(x, residual, self.norm, self.eps)[0]
 
     def logits(self, hidden: Tensor) -> Tensor:

@@ -12,6 +12,7 @@ from baton.cluster.addresses import advertised_host, join_address, listen
 from baton.cluster.admin_results import done, refused
 from baton.cluster.channels import new_server
 from baton.cluster.introspection import Health
+from baton.cluster.log_level import set_log_level
 from baton.cluster.membership import Membership, new_member, open_membership, role_name
 from baton.cluster.metrics import serve_metrics
 from baton.cluster.process import run_service
@@ -51,7 +52,7 @@ async def _serve(settings: Settings, role: Role, stop: asyncio.Event) -> None:
     member = new_member(role, host, join_address(host, port), join_address(host, metrics_port))
 
     with closing(EngineProcess(settings, member.id, listener, join_address(host, listener.getsockname()[1]))) as engine:
-        async with open_membership(settings) as membership:
+        async with open_membership(settings, sees_others=False) as membership:
             health = Health(server, node_pb2.DESCRIPTOR.services_by_name["Node"])
             node = _Node(member, secret, engine, membership, collector)
             node_pb2_grpc.add_NodeServicer_to_server(node.service, server)
@@ -106,7 +107,9 @@ class _Node:
         self.service.relay(report)
         if report.progress:
             self._update(progress=report.progress)
-        if report.HasField("capacity"):
+        if report.HasField("capacity") and self._member.state != STATE_STARTING:
+            self._update(capacity=report.capacity)
+        elif report.HasField("capacity"):
             capacity = report.capacity
             self._update(capacity=capacity, load=report.load, state=STATE_READY, progress="")
             log.info("%s is ready on %s, with KV for %d tokens", self._member.id, capacity.device, capacity.kv_tokens)
@@ -121,6 +124,8 @@ class _Node:
             return refused(self._member.id, "it is still starting")
         if request.HasField("set_role"):
             return self._set_role(request.set_role.role)
+        if request.configure_logging.HasField("log_level"):
+            set_log_level(request.configure_logging.log_level)
         return None
 
     def _set_role(self, role: Role) -> AdminResult:

@@ -5,10 +5,12 @@ import logging
 
 import grpc
 
+from baton.cluster.admin_results import refused, unanswered
 from baton.cluster.channels import open_channel
 from baton.cluster.membership import Membership
 from baton.cluster.tls import MutualTls
 from baton.proto import inference_pb2 as pb
+from baton.proto.admin_pb2 import AdminRequest, AdminResult
 from baton.proto.cluster_pb2 import ROLE_ROUTER, Member
 from baton.proto.inference_pb2_grpc import InferenceStub
 from baton.router.placement import Fleet
@@ -41,6 +43,19 @@ class Peers:
         counts = await asyncio.gather(*(self._abort_on(peer, request, authorization) for peer in peers))
         missed = [peer for peer, count in zip(peers, counts, strict=True) if count is None]
         return sum(filter(None, counts)), not any(peer in missed for peer in self.live())
+
+    async def admin(self, router: Member, request: AdminRequest, authorization: str) -> AdminResult:
+        """Passes an admin call on with its caller's key."""
+        passed = AdminRequest(this_router_only=True)
+        passed.MergeFrom(request)
+        try:
+            async with open_channel(router.address, self._tls) as channel:
+                metadata = [("authorization", authorization)]
+                response = await InferenceStub(channel).Admin(passed, timeout=CALL_TIMEOUT_S, metadata=metadata)
+                return response.results[0]
+        except grpc.aio.AioRpcError as error:
+            is_silent = error.code() in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.DEADLINE_EXCEEDED)
+            return (unanswered if is_silent else refused)(router.id, str(error.details()))
 
     async def _abort_on(self, router: Member, request: pb.AbortRequest, authorization: str) -> int | None:
         try:

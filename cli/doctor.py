@@ -1,0 +1,73 @@
+"""`baton doctor`."""
+
+import json
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+import click
+from click.core import ParameterSource
+
+from baton.cli.doctor_network import check_cluster, check_etcd, check_ports, is_taken
+from baton.cli.findings import Finding
+from baton.cli.options import options_of, variable_name
+from baton.cli.remote import server_url
+from baton.cluster.errors import StartError
+from baton.cluster.keys import Keys
+from baton.cluster.membership import check_membership
+from baton.cluster.settings import Settings
+from baton.cluster.tls import check_https, mutual_tls
+from baton.router.role_flags import check_role_flags
+
+PARAMETERS = [
+    click.Argument(["model"], metavar="[MODEL]", required=False, envvar=variable_name("model")),
+    *(option for option in options_of("status") if option.name in ("url", "json")),
+    *options_of("up"),
+]
+
+
+@click.command(params=PARAMETERS)
+@click.pass_context
+def doctor(context: click.Context, model: str | None, **flags: Any) -> None:
+    """Check that `baton up MODEL` could start here with the same flags, and say what to fix.
+
+    With --url, check a running cluster instead of the ports; with --admin-key too, the bandwidth between its nodes.
+    It contacts only what the flags and MODEL name, and exits with 1 if it finds a fault.
+    """
+    settings = Settings(model=model or "", **flags)
+    names_port = context.get_parameter_source("port") is not ParameterSource.DEFAULT
+    if not (settings.url or model) and names_port and is_taken(settings.host, settings.port):
+        settings = replace(settings, url=server_url(settings))  # as `baton status --port` finds a cluster
+    findings = []
+    for finding in _examine(settings):
+        findings.append(finding)
+        if not settings.json:
+            click.echo(f"{finding.status:<8} {finding.check:<10} {finding.detail}")
+            if finding.fix:
+                click.echo(f"{'':<19} -> {finding.fix}")
+    faults = sum(finding.status == "fault" for finding in findings)
+    if settings.json:
+        click.echo(json.dumps({"ok": not faults, "checks": [finding._asdict() for finding in findings]}, indent=2))
+    else:
+        click.echo(f"\n{faults or 'No'} fault{'' if faults == 1 else 's'} found.")
+    context.exit(1 if faults else 0)
+
+
+def _examine(settings: Settings) -> Iterator[Finding]:
+    from baton.cli.doctor_machine import check_machine  # it imports torch
+
+    try:
+        Keys(settings.api_key, settings.admin_key)
+        mutual_tls(settings)
+        check_https(settings)
+        check_membership(settings)
+        check_role_flags(settings)
+        if settings.prefill == 0 and (settings.decode == 0 or settings.local_prefill == "never"):
+            raise StartError("with --prefill 0, and --decode 0 or --local-prefill never, no node computes a prompt")
+    except StartError as error:
+        yield Finding("flags", "fault", str(error), "Correct that flag, and run the doctor again for the rest.")
+        return
+    yield from check_machine(settings)
+    yield from check_ports(settings)
+    yield from check_etcd(settings)
+    yield from check_cluster(settings)

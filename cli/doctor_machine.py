@@ -1,0 +1,122 @@
+"""The doctor's checks of the device, the model and the memory. They use a node's own code, and load no weights."""
+
+import contextlib
+import sys
+from collections.abc import Generator, Iterator
+from dataclasses import replace
+from pathlib import Path
+
+import psutil
+import torch
+
+from baton.cli.findings import Finding
+from baton.cli.hub import WEIGHTS_FILE, WEIGHTS_INDEX, resolve_model
+from baton.cli.sizing import size_nodes, this_machine
+from baton.cluster.errors import StartError
+from baton.cluster.machine import gpu_count, host_memory_bytes, usable_cores
+from baton.cluster.model_files import has_tokenizer
+from baton.cluster.settings import Settings
+from baton.engine.device import pick_device, pick_dtype
+from baton.engine.loading import check_checkpoint, forecast
+from baton.engine.memory import gibibytes
+
+SAVE_MEMORY = (
+    "Lower --kv-tokens or --mem-fraction-static, start fewer nodes (--prefill 0), use --dtype bfloat16 or a smaller "
+    "model, or free the device."
+)
+
+
+def check_machine(settings: Settings) -> Iterator[Finding]:
+    yield (device := _check_device(settings))
+    if device.status == "fault":
+        settings = replace(settings, device="cpu")  # the model can still be checked
+    found = yield from _check_model(settings)
+    if found is None or device.status == "fault":
+        free = f"the host has {gibibytes(_free_bytes(torch.device('cpu')))} free of {gibibytes(host_memory_bytes())}"
+        yield Finding("memory", "skipped", free, "Whether that is enough depends on a usable MODEL and device.")
+    else:
+        yield from _check_memory(*found)
+
+
+def _check_device(settings: Settings) -> Finding:
+    try:
+        device = pick_device(settings.device)
+        ones = torch.ones(16, 16, dtype=pick_dtype(settings.dtype, device), device=device)
+        if (total := (ones @ ones)[0, 0].item()) != 16:
+            raise StartError(f"{device} adds 16 ones up to {total}")
+    except (StartError, RuntimeError) as error:
+        fix = "Pass --device cpu, or check nvidia-smi, CUDA_VISIBLE_DEVICES and that torch is a CUDA build."
+        return Finding("device", "fault", str(error).splitlines()[0], fix)
+    if device.type == "cuda":
+        return Finding(
+            "device", "ok", f"{device} is an {torch.cuda.get_device_name(device)}; torch {torch.__version__}"
+        )
+    kind = torch.backends.cpu.get_cpu_capability()
+    detail = f"the CPU, with {usable_cores()} cores ({kind}); torch {torch.__version__}"
+    if settings.device == "auto" and gpu_count():
+        return Finding("device", "warning", f"{detail} cannot use this machine's GPU", "Install a CUDA build of torch.")
+    return Finding("device", "ok", detail)
+
+
+def _check_model(settings: Settings) -> Generator[Finding, None, tuple[Settings, int] | None]:
+    """Returns the settings with the model's folder, and the bytes of its weights."""
+    name = settings.model
+    if not name:
+        yield Finding("model", "skipped", "no MODEL was given", "Run `baton doctor MODEL`.")
+        return None
+    try:
+        with contextlib.redirect_stdout(sys.stderr):  # which tells of a download
+            folder = resolve_model(name, settings.revision, with_weights=False, is_embedding=settings.is_embedding)
+        is_here = Path(name).expanduser().is_dir() or any((folder / f).exists() for f in (WEIGHTS_FILE, WEIGHTS_INDEX))
+        settings = replace(settings, model=str(folder))
+        weight_bytes = check_checkpoint(settings if is_here else replace(settings, load_format="dummy"))
+    except StartError as error:
+        fix = (
+            "Name a folder or a Hugging Face model with config.json and whole safetensors files of a supported family."
+        )
+        yield Finding("model", "fault", str(error), fix)
+        return None
+    state = "random" if settings.load_format == "dummy" else "whole" if is_here else "yet to be downloaded"
+    detail = f"{name} is supported; its weights are {state}, and take {gibibytes(weight_bytes)}"
+    if has_tokenizer(folder):
+        yield Finding("model", "ok", detail)
+    else:
+        yield Finding(
+            "model", "warning", f"{detail}; with no tokenizer it serves token ids only", "Add tokenizer.json."
+        )
+    return settings, weight_bytes
+
+
+def _check_memory(settings: Settings, weight_bytes: int) -> Iterator[Finding]:
+    if settings.url:
+        yield Finding("memory", "skipped", "a running cluster holds its memory already", "Leave --url out.")
+        return
+    nodes = size_nodes(settings, this_machine(settings.device))
+    for name in dict.fromkeys(node.device for node in nodes):
+        sharing = [node for node in nodes if node.device == name]
+        try:
+            each = forecast(sharing[0], weight_bytes)
+        except StartError as error:
+            yield Finding("memory", "fault", str(error), SAVE_MEMORY)
+            continue
+        device, count = pick_device(name), len(sharing)
+        free_bytes, needed_bytes = _free_bytes(device), count * (each.weight_bytes + each.pool_bytes)
+        pool = f" and {gibibytes(each.pool_bytes)} of KV ({each.kv_tokens:,} tokens)" if each.kv_tokens else ""
+        detail = (
+            f"{name} has {gibibytes(free_bytes)} free, for {count} x {gibibytes(each.weight_bytes)} of weights{pool}"
+        )
+        if needed_bytes > free_bytes:
+            # A CPU's pool takes memory only as it fills, so such a node starts, and is killed under load.
+            is_fatal = device.type == "cuda" or count * each.weight_bytes > free_bytes
+            yield Finding("memory", "fault" if is_fatal else "warning", f"{detail}, which is too little", SAVE_MEMORY)
+        elif each.kv_tokens < each.context_length:
+            fix = "Raise --kv-tokens or --mem-fraction-static, or lower --context-length."
+            yield Finding("memory", "warning", f"{detail}, less than one context of {each.context_length:,}", fix)
+        else:
+            yield Finding("memory", "ok", detail)
+
+
+def _free_bytes(device: torch.device) -> int:
+    if device.type == "cuda":
+        return torch.cuda.mem_get_info(device)[0]
+    return min(host_memory_bytes(), psutil.virtual_memory().available)
