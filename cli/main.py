@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 import click
+from click.core import ParameterSource
 
 from baton import __version__
 from baton.cli.last_words import take_reporter
@@ -32,6 +33,7 @@ CLIENTS = {
     "status": "Show a running cluster.",
     "chat": "Talk to a running cluster.",
     "bench": "Measure a running cluster.",
+    "doctor": "Check this machine or a running cluster, and say what to fix.",
 }
 
 
@@ -112,6 +114,7 @@ def _check(command: str, settings: Settings) -> None:
     from baton.cluster.membership import check_membership
     from baton.cluster.secret import cluster_secret
     from baton.cluster.tls import check_https, mutual_tls
+    from baton.router.role_flags import role_targets_s
 
     if command != "gateway" and not settings.model:
         raise StartError(f"baton {command} needs a MODEL: a folder or a Hugging Face name")
@@ -128,6 +131,11 @@ def _check(command: str, settings: Settings) -> None:
     mutual_tls(settings)
     check_https(settings)
     check_membership(settings)
+    role_targets_s(settings)
+    # A variable or a file may be meant for the nodes.
+    source = click.get_current_context().get_parameter_source("itl_target")
+    if command == "router" and source is ParameterSource.COMMANDLINE and not settings.auto_roles:
+        raise StartError("a router uses --itl-target only with --auto-roles; give it to the nodes to pace their steps")
     with contextlib.ExitStack() as listeners:
         for field in flags_of(command):
             if field.name == "port" or field.name.endswith("_port"):

@@ -111,6 +111,8 @@ def command_line(command: str, settings: Settings) -> tuple[list[str], dict[str,
     env = {"OMP_NUM_THREADS": threads, "OPENBLAS_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false"}
     env |= {name: value for name, value in os.environ.items() if name not in ours}
     argv = [sys.executable, "-P", "-m", "baton", command, *([] if command == "gateway" else [settings.model])]
+    if command == "router" and not settings.auto_roles:
+        settings = replace(settings, itl_target=None)  # it is for the nodes alone
     for field in flags_of(command):
         if (value := getattr(settings, field.name)) == field.default:
             continue

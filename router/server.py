@@ -23,6 +23,7 @@ from baton.cluster.settings import Settings
 from baton.cluster.tls import mutual_tls
 from baton.proto import inference_pb2, inference_pb2_grpc
 from baton.proto.cluster_pb2 import ROLE_ROUTER, STATE_DRAINING, STATE_READY
+from baton.router.admin import Admin
 from baton.router.admission import Admission
 from baton.router.dispatcher import Dispatcher
 from baton.router.intake import Intake
@@ -30,7 +31,10 @@ from baton.router.metrics import RouterCollector
 from baton.router.node_streams import NodeStreams
 from baton.router.peers import Peers
 from baton.router.placement import Fleet
+from baton.router.planner import Planner
 from baton.router.pooling import Pooler
+from baton.router.role_flags import role_targets_s
+from baton.router.roles import RolePolicy
 from baton.router.service import InferenceService
 from baton.router.tokenizer import TextOptions
 
@@ -78,7 +82,12 @@ async def _serve(settings: Settings, stop: asyncio.Event) -> None:
     async with open_membership(settings) as membership:
         streams = NodeStreams(member.id, membership, dispatcher, secret, tls)
         peers = Peers(member.id, membership, fleet, tls)
-        service = InferenceService(member, model_name, keys, admission, fleet, peers, streams.flushes)
+        admin = Admin(member.id, fleet, streams.calls, peers)
+        service = InferenceService(member, model_name, keys, admission, fleet, peers, streams.flushes, admin)
+        planner = None
+        if targets_s := role_targets_s(settings):
+            planner = Planner(member, membership, fleet, admin.switches, RolePolicy(*targets_s))
+            registry.register(planner)
         inference_pb2_grpc.add_InferenceServicer_to_server(service, server)
         health = Health(server, inference_pb2.DESCRIPTOR.services_by_name["Inference"])
         await health.set_serving(False)
@@ -95,6 +104,8 @@ async def _serve(settings: Settings, stop: asyncio.Event) -> None:
                 membership.announce(member)
             dispatcher.tick(time.monotonic())
             admission.sessions.expire(time.monotonic())
+            if planner:
+                planner.tick(time.monotonic())
             await health.set_serving(not (admission.draining or service.why_not_ready()))
             await asyncio.sleep(TICK_S)
 
