@@ -23,7 +23,7 @@ from baton.proto.node_pb2 import EngineCommand, EngineReport, Job, Peer, RouterF
 # Lets both engines finish with the last prompt.
 PAUSE_S = 0.05
 
-TransportName = Literal["ipc", "tcp"]
+TransportName = Literal["ipc", "tcp", "nixl"]
 # Moves this thread, and whatever it starts, to the cores of the sender (0) or the receiver (1).
 OnCores = Callable[[int], AbstractContextManager[None]]
 
@@ -71,7 +71,7 @@ def measure_handoff(
     from baton.bench.handoff_transfer import bare_transfer  # imports torch
 
     rows = []
-    with bare_transfer(capacity, tokens, sender.device, receiver.device, on_cores) as bare:
+    with bare_transfer(capacity, tokens, sender.device, receiver.device, on_cores, receiver.transport) as bare:
         for name, overlap in zip(names, overlaps, strict=True):
             transfer_s = _median_s(bare.transfer(name), rounds)
             limit, work = bare.limit(name)

@@ -15,21 +15,23 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, replace
+from typing import Literal
 
 import msgspec
 import torch
 
 from baton.bench.limits import copy_bandwidth
+from baton.bootstrap.choice import choose_transports
 from baton.bootstrap.greeter import Greeter
-from baton.bootstrap.ipc import IpcTransport
 from baton.bootstrap.room import Delivery, LinkDown
 from baton.bootstrap.service import Bootstrap
 from baton.bootstrap.shared_memory import NodeMemory
-from baton.bootstrap.tcp import SENT_BLOCK_BYTES, TcpTransport
+from baton.bootstrap.tcp import SENT_BLOCK_BYTES
 from baton.bootstrap.transport import Transport, warm_up_copies
 from baton.cluster.addresses import join_address, listen
 from baton.cluster.errors import StartError
 from baton.cluster.process import follow_parent, spawn
+from baton.cluster.settings import Settings
 from baton.engine.device import pick_device
 from baton.prefill.shipment import Shipment
 from baton.proto.bootstrap_pb2 import Join, Pages, RoomFrame
@@ -40,6 +42,7 @@ INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32}
 
 # As in `measure_handoff`.
 OnCores = Callable[[int], AbstractContextManager[None]]
+Allowed = Literal["auto", "tcp", "ipc", "nixl"]
 
 
 @dataclass(frozen=True)
@@ -49,16 +52,17 @@ class _Spec:
     device: str
     secret: str
     listener_fd: int
+    transport: Allowed
 
 
 class _End:
     """A pool with room for just the prompt, and its transports."""
 
     def __init__(self, spec: _Spec) -> None:
-        self.memory = NodeMemory(shared=True)
+        self.memory = NodeMemory(shared=spec.transport in ("auto", "ipc"))
         self.pool = self.memory.allocate_pool(spec.shape, INTEGERS[spec.number_bytes], pick_device(spec.device))
         self.events: queue.SimpleQueue[Delivery | LinkDown] = queue.SimpleQueue()
-        transports: list[Transport] = [IpcTransport(self.pool), TcpTransport(self.pool, self.memory.leases)]
+        transports = choose_transports(Settings(transport=spec.transport))(self.pool, self.memory.leases)
         self.transports = {transport.name: transport for transport in transports}
         self._secret = spec.secret
         warm_up_copies(self.pool)
@@ -121,7 +125,12 @@ class BareTransfer:
 
 @contextmanager
 def bare_transfer(
-    capacity: Capacity, tokens: int, sender_device: str, receiver_device: str, on_cores: OnCores
+    capacity: Capacity,
+    tokens: int,
+    sender_device: str,
+    receiver_device: str,
+    on_cores: OnCores,
+    transport: Allowed = "auto",
 ) -> Iterator[BareTransfer]:
     """For the KV of `tokens`, laid out as on the node that has this capacity."""
     page_size = capacity.fingerprint.page_size
@@ -129,7 +138,7 @@ def bare_transfer(
     number_bytes = capacity.kv_bytes_per_token * page_size // (layers * math.prod(page_shape))
     with listen("127.0.0.1", 0) as listener:
         shape = (layers, -(-tokens // page_size), *page_shape)
-        spec = _Spec(shape, number_bytes, sender_device, secrets.token_hex(16), listener.fileno())
+        spec = _Spec(shape, number_bytes, sender_device, secrets.token_hex(16), listener.fileno(), transport)
         peer = Peer(id="sender", bootstrap_address=join_address(*listener.getsockname()))
         argv = [sys.executable, "-P", "-m", __name__]
         with on_cores(0):

@@ -29,8 +29,7 @@ def _unless_silent(move: Callable[..., int], *arguments: object) -> int:
 
 
 class Connection:
-    """Every failure is an `OSError`. After the greeting, one end only writes and the other only reads,
-    since one TLS socket cannot serve two threads."""
+    """Every failure is an `OSError`. Each end belongs to one thread, since one TLS socket cannot serve two."""
 
     def __init__(self, sock: socket.socket) -> None:
         sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)

@@ -8,6 +8,7 @@ from collections.abc import Callable
 
 import torch
 
+from baton.bootstrap.connection import Connection
 from baton.bootstrap.cuda_ipc import CudaMapping
 from baton.bootstrap.leases import LEASE_TABLE_BYTES, lease_holds
 from baton.bootstrap.room import LeaseEnded, PairingError, TransferError, layers_of
@@ -33,14 +34,17 @@ class IpcTransport:
         self.block_pages = max(1, (GPU_BLOCK_BYTES if pool.is_cuda else CPU_BLOCK_BYTES) // pool[:, 0].nbytes)
         self.early_layer_pages = (GPU_EARLY_BYTES if pool.is_cuda else CPU_EARLY_BYTES) // pool[0, 0].nbytes
 
-    def introduce(self, welcome: Welcome) -> None:
-        """`Welcome.pool` comes from `NodeMemory`."""
-
     def packer(self) -> "IpcTransport":
         return self
 
+    def open(self, connection: Connection) -> None:
+        """The ends have nothing to agree on."""
+
     def pack(self, pages: Pages) -> memoryview:
         return memoryview(b"")
+
+    def close(self) -> None:
+        """A packer holds nothing."""
 
     def unpacker(self, welcome: Welcome) -> "_PeerPool":
         if welcome.pool.host != host_identity():
@@ -62,6 +66,9 @@ class _PeerPool:
         else:
             raw = torch.frombuffer(map_peer_file(shared.path, size_bytes), dtype=torch.uint8)
         self._source = raw.view(pool.dtype).view(pool.shape[0], shared.pages, *pool.shape[2:])
+
+    def open(self, connection: Connection) -> None:
+        """The ends have nothing to agree on."""
 
     def read(self, pages: Pages, read_into: Callable[[memoryview], None]) -> None:
         if pages.payload_bytes:

@@ -72,8 +72,8 @@ class SocketLink:
             frame = connection.read(RoomFrame)
             if frame.HasField("pages"):
                 pages = frame.pages
+                unpacker.read(pages, connection.read_into)
                 try:
-                    unpacker.read(pages, connection.read_into)
                     with landings.writing(frame.attempt, pages.first_page, len(pages.source_pages)) as pool_pages:
                         if pool_pages is None:
                             continue

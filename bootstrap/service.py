@@ -17,6 +17,7 @@ from baton.bootstrap.connection import HEARTBEAT_INTERVAL_S, Connection
 from baton.bootstrap.greeter import Greeter
 from baton.bootstrap.landings import Landings
 from baton.bootstrap.link import SocketLink
+from baton.bootstrap.probe import PROBE, answer_probe
 from baton.bootstrap.room import Delivery, LinkDown, PairingError
 from baton.bootstrap.transport import Transport, Unpacker
 from baton.proto.bootstrap_pb2 import Hello, SharedPool, Welcome
@@ -89,6 +90,7 @@ class Bootstrap:
     def _receive(self, link: SocketLink, peer: Peer, link_id: int, transport: str, unpacker: Unpacker) -> None:
         with link.guarding(), closing(unpacker), self._greeter.call(peer, link_id, transport) as (connection, _):
             connection.move_whole_blocks()
+            unpacker.open(connection)
             link.read_pages(connection, unpacker, self.landings)
 
     def _accept(self, listener: socket.socket) -> None:
@@ -103,6 +105,8 @@ class Bootstrap:
         try:
             with sock, closing(Connection(sock)) as connection:
                 hello, proof = self._greeter.answer(connection)
+                if hello.transport == PROBE:
+                    return answer_probe(connection, proof)
                 (self._send_pages if hello.transport else self._take_requests)(connection, hello, proof)
         except OSError as error:
             log.info("dropped a caller: %s", error)
@@ -113,10 +117,7 @@ class Bootstrap:
         link.block_pages = min(transport.block_pages for transport in self._transports.values())
         link.early_layer_pages = min(transport.early_layer_pages for transport in self._transports.values())
         with link.guarding():
-            welcome = Welcome(transports=list(self._transports), pool=self._shared_pool, proof=proof)
-            for transport in self._transports.values():
-                transport.introduce(welcome)
-            connection.write(welcome)
+            connection.write(Welcome(transports=list(self._transports), pool=self._shared_pool, proof=proof))
             link.read_requests(connection)
         del self._accepted[hello.link_id]
 
@@ -124,9 +125,9 @@ class Bootstrap:
         link, transport = self._accepted.get(hello.link_id), self._transports.get(hello.transport)
         if link is None or transport is None:
             raise ConnectionError("its link or transport is unknown")
-        with link.guarding():
+        with link.guarding(), closing(transport.packer()) as packer:
             link.block_pages, link.early_layer_pages = transport.block_pages, transport.early_layer_pages
-            packer = transport.packer()
             connection.write(Welcome(proof=proof))
             connection.move_whole_blocks()
+            packer.open(connection)
             link.write_frames(connection, packer)

@@ -28,8 +28,8 @@ def run_starts(pages: Sequence[int]) -> list[int]:
 class Staging:
     """Holds [layers, pages, ...] from its start. For one thread. Each move has finished when it returns."""
 
-    def __init__(self, pool: torch.Tensor, size_bytes: int, on_device: bool = False) -> None:
-        """The buffer is in host memory unless `on_device`."""
+    def __init__(self, pool: torch.Tensor, size_bytes: int, buffer: torch.Tensor | None = None) -> None:
+        """Makes a buffer in host memory, unless it is given one of that size, which may be on the pool's device."""
         assert pool.is_contiguous()
         self._pool = pool
         self._pool_address, self._layer_bytes, self.layer_page_bytes = (
@@ -37,10 +37,7 @@ class Staging:
             pool[0].nbytes,
             pool[0, 0].nbytes,
         )
-        if on_device:
-            self.buffer = torch.empty(size_bytes, dtype=torch.uint8, device=pool.device)
-        else:
-            self.buffer = torch.empty(size_bytes, dtype=torch.uint8, pin_memory=pool.is_cuda)
+        self.buffer = torch.empty(size_bytes, dtype=torch.uint8, pin_memory=pool.is_cuda) if buffer is None else buffer
         self._copier = Copier(pool.device)
         self._cuda = CudaCopies(pool.device) if pool.is_cuda else None
 

@@ -6,6 +6,7 @@ from collections.abc import Callable
 import torch
 from xxhash import xxh3_64_intdigest
 
+from baton.bootstrap.connection import Connection
 from baton.bootstrap.leases import Leases, lease_holds
 from baton.bootstrap.room import LeaseEnded, TransferError, layers_of
 from baton.bootstrap.staging import Staging
@@ -31,9 +32,6 @@ class TcpTransport:
         self.block_pages = max(1, SENT_BLOCK_BYTES // pool[:, 0].nbytes)
         self.early_layer_pages = (GPU_EARLY_BYTES if pool.is_cuda else CPU_EARLY_BYTES) // pool[0, 0].nbytes
 
-    def introduce(self, welcome: Welcome) -> None:
-        """A peer needs only the socket."""
-
     def packer(self) -> "_Lane":
         return _Lane(self._pool, self._leases, self.block_pages)
 
@@ -49,6 +47,9 @@ class _Lane:
         self._leases = leases
         self._staging = Staging(pool, block_pages * pool[:, 0].nbytes)
         self._bytes = self._staging.bytes
+
+    def open(self, connection: Connection) -> None:
+        """The ends have nothing to agree on."""
 
     def pack(self, pages: Pages) -> memoryview:
         self._staging.gather(layers_of(pages, self._layers), list(pages.source_pages))

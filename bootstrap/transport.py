@@ -7,6 +7,7 @@ from typing import Protocol
 
 import torch
 
+from baton.bootstrap.connection import Connection
 from baton.kernels.pages import copy_pages, gather_pages, scatter_pages
 from baton.proto.bootstrap_pb2 import Pages, Welcome
 
@@ -14,18 +15,23 @@ from baton.proto.bootstrap_pb2 import Pages, Welcome
 class Packer(Protocol):
     """The sending end of one connection, used by that connection's thread alone."""
 
+    def open(self, connection: Connection) -> None:
+        """Before the first frame. It may read, then or in `pack`, what the peer's `Unpacker` writes."""
+
     def pack(self, pages: Pages) -> memoryview:
         """Completes `pages`, and returns the bytes that follow it on the socket. Raises `TransferError`."""
+
+    def close(self) -> None: ...
 
 
 class Unpacker(Protocol):
     """The receiving end of one connection, used by that connection's thread alone."""
 
-    def read(self, pages: Pages, read_into: Callable[[memoryview], None]) -> None:
-        """Takes in the bytes of `pages`. It touches no pool, since the peer may stall it.
+    def open(self, connection: Connection) -> None:
+        """Before the first frame."""
 
-        An `OSError` ends the link. A `TransferError` ends one attempt, so nothing of it may be left on the socket.
-        """
+    def read(self, pages: Pages, read_into: Callable[[memoryview], None]) -> None:
+        """Takes what follows `pages` off the socket. It touches no pool, since the peer may stall it."""
 
     def land(self, pages: Pages, pool_pages: "array[int]") -> None:
         """Returns once `pages` are in the pool, whole. Raises `TransferError`."""
@@ -40,9 +46,6 @@ class Transport(Protocol):
     # As in `Link`.
     block_pages: int
     early_layer_pages: int
-
-    def introduce(self, welcome: Welcome) -> None:
-        """Adds what a peer's `unpacker` needs."""
 
     def packer(self) -> Packer: ...
 

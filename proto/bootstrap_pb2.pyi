@@ -131,3 +131,15 @@ class Close(_message.Message):
     cause: _node_pb2.Failure.Cause
     message: str
     def __init__(self, cause: _Optional[_Union[_node_pb2.Failure.Cause, str]] = ..., message: _Optional[str] = ...) -> None: ...
+
+class NixlBuffer(_message.Message):
+    __slots__ = ("agent", "address", "half_bytes", "gpu")
+    AGENT_FIELD_NUMBER: _ClassVar[int]
+    ADDRESS_FIELD_NUMBER: _ClassVar[int]
+    HALF_BYTES_FIELD_NUMBER: _ClassVar[int]
+    GPU_FIELD_NUMBER: _ClassVar[int]
+    agent: bytes
+    address: int
+    half_bytes: int
+    gpu: int
+    def __init__(self, agent: _Optional[bytes] = ..., address: _Optional[int] = ..., half_bytes: _Optional[int] = ..., gpu: _Optional[int] = ...) -> None: ...

@@ -4,6 +4,7 @@
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 venv=$root/.venv
 cpu_torch=2.13.0
+nixl=1.5.2
 
 say() { echo "$*" >&2; }
 fail() { say "$*"; exit 1; }
@@ -25,7 +26,7 @@ set_up() {
 }
 
 # A stamp names what was installed, and where: an editable install does not survive a move.
-stamp() { echo "$root"; cat "$root/pyproject.toml"; }
+stamp() { echo "$root nixl-$nixl"; cat "$root/pyproject.toml"; }
 is_installed() { [[ -x $python && -f $venv/installed-$1 && $(<"$venv/installed-$1") == "$(stamp)" ]]; }
 
 install_baton() {
@@ -37,7 +38,15 @@ install_baton() {
     install_cpu_torch || return
   fi
   "$python" -m pip install --editable "$root$extras" || return
+  [[ $1 != dev ]] || install_nixl || return
   stamp | tee "$venv/installed-run" >"$venv/installed-$1"
+}
+
+# For the tests. The extra would bring NIXL's build for every CUDA version, where only torch's is loaded.
+install_nixl() {
+  local cuda
+  cuda=$("$python" -c 'import torch; print((torch.version.cuda or "12").split(".")[0])') &&
+    "$python" -m pip install --no-deps "nixl==$nixl" "nixl-cu$cuda==$nixl"
 }
 
 make_venv() {

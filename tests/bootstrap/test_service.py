@@ -1,69 +1,21 @@
-import queue
 import socket
 import threading
-from array import array
 from contextlib import closing
 
 import pytest
 import torch
 
 from baton.bootstrap.connection import Connection
-from baton.bootstrap.greeter import Greeter
-from baton.bootstrap.ipc import IpcTransport
 from baton.bootstrap.room import LinkDown, close_frame
-from baton.bootstrap.service import Bootstrap
-from baton.bootstrap.shared_memory import NodeMemory
-from baton.bootstrap.tcp import TcpTransport
-from baton.proto.bootstrap_pb2 import Commit, Join, Pages, RoomFrame
-from baton.proto.cluster_pb2 import Fingerprint
+from baton.proto.bootstrap_pb2 import Commit, RoomFrame
 from baton.proto.node_pb2 import Failure, Peer
 from tests.bootstrap.relay import Relay, drop_a_byte, flip_a_bit
+from tests.bootstrap.sides import ATTEMPT, Side, joined, pages_frame
 
-ATTEMPT = 7
-both_transports = pytest.mark.parametrize("transport", ["tcp", "ipc"])
-
-
-class Side:
-    def __init__(
-        self, name, allowed=("ipc", "tcp"), pages=8, dtype="bfloat16", secret="ours", pool_dtype=torch.bfloat16
-    ):
-        memory = NodeMemory(shared="ipc" in allowed)
-        self.leases = memory.leases
-        self.pool = memory.allocate_pool((3, pages, 2, 2, 16, 32), pool_dtype, torch.device("cpu"))
-        self.pool.copy_(torch.randn(self.pool.shape))
-        self._events = queue.SimpleQueue()
-        transports = [IpcTransport(self.pool), TcpTransport(self.pool, self.leases)]
-        transports = [transport for transport in transports if transport.name in allowed]
-        self.bootstrap = Bootstrap(
-            Greeter(name, Fingerprint(dtype=dtype), secret, None),
-            transports,
-            memory.describe(self.pool),
-            self._events.put,
-        )
-        self.listener = socket.create_server(("127.0.0.1", 0))
-        self.bootstrap.serve(self.listener)
-        self.peer = Peer(id=name, bootstrap_address=f"127.0.0.1:{self.listener.getsockname()[1]}")
-
-    def next_event(self):
-        return self._events.get(timeout=30)
-
-    def join(self, peer):
-        self.bootstrap.landings.open(ATTEMPT, range(1, 4), array("i", [5, 0, 2]))
-        self.bootstrap.dial(peer).send(RoomFrame(attempt=ATTEMPT, join=Join(first_page=1)))
+every_transport = pytest.mark.parametrize("transport", ["tcp", "ipc", "nixl"])
 
 
-def joined(transport, **pool):
-    sender, receiver = Side("sender", pages=12, **pool), Side("receiver", [transport], **pool)
-    receiver.join(sender.peer)
-    return sender, receiver, sender.next_event().link
-
-
-def pages_frame(lease, first_page=1, attempt=ATTEMPT, **layers):
-    pages = Pages(first_page=first_page, source_pages=[11, 3, 4], lease=lease, **layers)
-    return RoomFrame(attempt=attempt, pages=pages)
-
-
-@both_transports
+@every_transport
 def test_pages_land_where_the_receiver_reserved_and_nowhere_else(transport):
     sender, receiver, link = joined(transport)
     expected = receiver.pool.clone()
@@ -74,7 +26,9 @@ def test_pages_land_where_the_receiver_reserved_and_nowhere_else(transport):
 
 
 @pytest.mark.parametrize("pool_dtype", [torch.bfloat16, torch.float8_e4m3fn])
-@pytest.mark.parametrize(("transport", "least_run_bytes"), [("ipc", 0), ("tcp", 0), ("tcp", 1 << 30)])
+@pytest.mark.parametrize(
+    ("transport", "least_run_bytes"), [("ipc", 0), ("tcp", 0), ("tcp", 1 << 30), ("nixl", 0), ("nixl", 1 << 30)]
+)
 def test_a_frame_of_some_layers_touches_no_other(transport, least_run_bytes, pool_dtype, monkeypatch):
     monkeypatch.setattr("baton.bootstrap.staging.LEAST_RUN_BYTES", least_run_bytes)
     sender, receiver, link = joined(transport, pool_dtype=pool_dtype)
@@ -85,7 +39,7 @@ def test_a_frame_of_some_layers_touches_no_other(transport, least_run_bytes, poo
     assert torch.equal(receiver.pool.view(torch.uint8), expected)
 
 
-@both_transports
+@every_transport
 @pytest.mark.parametrize("layer_count", [0, 2])
 def test_layers_that_the_pool_lacks_fail_the_room(transport, layer_count):
     sender, receiver, link = joined(transport)
@@ -93,7 +47,7 @@ def test_layers_that_the_pool_lacks_fail_the_room(transport, layer_count):
     assert "not among the 3" in receiver.next_event().frame.close.message
 
 
-@both_transports
+@every_transport
 def test_pages_for_a_closed_or_unknown_room_are_dropped(transport):
     sender, receiver, link = joined(transport)
     before = receiver.pool.clone()
@@ -105,7 +59,7 @@ def test_pages_for_a_closed_or_unknown_room_are_dropped(transport):
     assert torch.equal(receiver.pool, before)
 
 
-@both_transports
+@every_transport
 def test_pages_whose_lease_has_ended_never_count_and_leave_the_cause_to_the_close(transport):
     sender, receiver, link = joined(transport)
     sender.leases.revoke(lease := sender.leases.grant())
@@ -114,7 +68,7 @@ def test_pages_whose_lease_has_ended_never_count_and_leave_the_cause_to_the_clos
     assert receiver.next_event().frame.close.cause == Failure.CAUSE_RETURNED
 
 
-@both_transports
+@every_transport
 def test_pages_that_were_not_asked_for_fail_the_room(transport):
     sender, receiver, link = joined(transport)
     before = receiver.pool.clone()
@@ -125,7 +79,7 @@ def test_pages_that_were_not_asked_for_fail_the_room(transport):
 
 @pytest.mark.parametrize("damage", [flip_a_bit, drop_a_byte])
 def test_a_damaged_block_never_reaches_the_pool(damage):
-    sender, receiver = Side("sender", pages=12), Side("receiver", ["tcp"])
+    sender, receiver = Side("sender", pages=12), Side("receiver", "tcp")
     before = receiver.pool.clone()
     receiver.join(Peer(id="sender", bootstrap_address=Relay(sender.peer.bootstrap_address, damage).address))
     sender.next_event().link.send(pages_frame(sender.leases.grant()))
@@ -142,12 +96,13 @@ def test_a_link_is_shared_by_all_rooms():
     ("sender", "cause"),
     [
         ({"dtype": "float16"}, "dtype differs ('bfloat16' and 'float16')"),
-        ({"allowed": ["tcp"]}, "allows only tcp"),
+        ({"transport": "tcp"}, "allows only tcp"),
+        ({"transport": "nixl"}, "allows only nixl"),
         ({"secret": "theirs"}, "secrets differ"),
     ],
 )
 def test_nodes_that_cannot_pair_say_why(sender, cause):
-    receiver = Side("receiver", ["ipc"])
+    receiver = Side("receiver", "ipc")
     receiver.join(Side("sender", **sender).peer)
     event = receiver.next_event()
     assert event.cause == Failure.CAUSE_REFUSED and cause in event.message
