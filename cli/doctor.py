@@ -17,7 +17,7 @@ from baton.cluster.keys import Keys
 from baton.cluster.membership import check_membership
 from baton.cluster.settings import Settings
 from baton.cluster.tls import check_https, mutual_tls
-from baton.router.role_flags import check_role_flags
+from baton.router.role_flags import role_targets_s
 
 PARAMETERS = [
     click.Argument(["model"], metavar="[MODEL]", required=False, envvar=variable_name("model")),
@@ -61,7 +61,7 @@ def _examine(settings: Settings) -> Iterator[Finding]:
         mutual_tls(settings)
         check_https(settings)
         check_membership(settings)
-        check_role_flags(settings)
+        role_targets_s(settings)
         if settings.prefill == 0 and (settings.decode == 0 or settings.local_prefill == "never"):
             raise StartError("with --prefill 0, and --decode 0 or --local-prefill never, no node computes a prompt")
     except StartError as error:
