@@ -6,17 +6,17 @@ import socket
 import threading
 import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import NoReturn
 
 import torch
 
+from baton.bootstrap.choice import choose_transports
 from baton.bootstrap.greeter import Greeter
-from baton.bootstrap.ipc import IpcTransport
 from baton.bootstrap.service import Bootstrap
 from baton.bootstrap.shared_memory import NodeMemory
-from baton.bootstrap.tcp import TcpTransport
-from baton.bootstrap.transport import Transport, warm_up_copies
+from baton.bootstrap.transport import warm_up_copies
 from baton.cluster.machine import usable_cores
 from baton.cluster.model_files import model_digest
 from baton.cluster.secret import cluster_secret
@@ -25,11 +25,14 @@ from baton.cluster.tls import mutual_tls
 from baton.engine.core.pacing import Pacer
 from baton.engine.core.page_pool import PagePool
 from baton.engine.core.scheduler import Scheduler
+from baton.engine.core.step_meter import StepMeter
 from baton.engine.engine import Engine
 from baton.engine.grammar import Guides
 from baton.engine.loading import LoadedModel, load_runner
 from baton.engine.processors import load_processors
+from baton.engine.tiers.opening import open_tiers
 from baton.node.calibration import calibrate
+from baton.node.engine_admin import EngineAdmin, new_admin
 from baton.node.grammar_tokenizer import grammar_tokenizer
 from baton.node.inbox import Inbox
 from baton.node.launch import Launch
@@ -45,7 +48,8 @@ MOST_MASK_THREADS = 8
 def run_engine(launch: Launch, receive: Callable[[], bytes], report: Callable[[EngineReport], None]) -> NoReturn:
     settings = launch.settings
     processors = load_processors(settings.logit_processors)
-    memory = NodeMemory(shared=settings.transport != "tcp")
+    make_transports = choose_transports(settings)
+    memory = NodeMemory(shared=settings.transport in ("auto", "ipc"))
     with grammar_tokenizer(settings) as load_tokenizer:
         model = load_runner(settings, memory.allocate_pool, lambda progress: report(EngineReport(progress=progress)))
     warm_up_copies(model.pool)
@@ -59,23 +63,17 @@ def run_engine(launch: Launch, receive: Callable[[], bytes], report: Callable[[E
     capacity.logit_processors.extend(processors)
 
     inbox = Inbox()
-    transports: list[Transport] = [IpcTransport(model.pool), TcpTransport(model.pool, memory.leases)]
-    allowed = [transport for transport in transports if settings.transport in ("auto", transport.name)]
+    wake = partial(inbox.put, EngineCommand())
     greeter = Greeter(launch.node_id, capacity.fingerprint, cluster_secret(settings), mutual_tls(settings))
-    bootstrap = Bootstrap(greeter, allowed, memory.describe(model.pool), inbox.put)
+    bootstrap = Bootstrap(greeter, make_transports(model.pool, memory.leases), memory.describe(model.pool), inbox.put)
     pool = PagePool(model.pool.shape[1], settings.page_size)
     pacer = Pacer(settings.itl_target / 1000, model.row_multiple) if settings.itl_target else None
     engine = Engine(
         Scheduler(pool, model.chunk_tokens, settings.max_running_requests, pacer, model.causal), model.runner
     )
-    guides = Guides(
-        load_tokenizer,
-        model.vocab_size,
-        min(usable_cores(), MOST_MASK_THREADS),
-        wake=lambda: inbox.put(EngineCommand()),
-    )
+    guides = Guides(load_tokenizer, model.vocab_size, min(usable_cores(), MOST_MASK_THREADS), wake)
     generates = model.causal and not settings.is_embedding
-    meter = calibrate(model.runner, capacity) if generates else None
+    meter = calibrate(model.runner, capacity) if generates else StepMeter()
     worker = Worker(
         engine,
         model.context_length,
@@ -87,26 +85,29 @@ def run_engine(launch: Launch, receive: Callable[[], bytes], report: Callable[[E
         meter,
         always_fetch=settings.kv_prefetch == "always",
         clock=time.monotonic,
+        tiers=open_tiers(settings, model, capacity.fingerprint, engine.scheduler, meter, wake),
     )
+    admin = new_admin(launch, model, worker, capacity, greeter, report, wake)
 
     def read_commands() -> None:
         while True:
-            inbox.put(EngineCommand.FromString(receive()))
+            inbox.put(admin.take_calls(EngineCommand.FromString(receive())))
 
     bootstrap.serve(socket.socket(fileno=launch.listener_fd))
     threading.Thread(target=read_commands, name="commands", daemon=True).start()
     gc.freeze()  # or each full collection would walk torch's modules in the middle of a step
     report(EngineReport(capacity=capacity, load=worker.load()))
-    _step_forever(worker, inbox, report)
+    _step_forever(worker, admin, inbox, report)
 
 
-def _step_forever(worker: Worker, inbox: Inbox, report: Callable[[EngineReport], None]) -> NoReturn:
+def _step_forever(worker: Worker, admin: EngineAdmin, inbox: Inbox, report: Callable[[EngineReport], None]) -> NoReturn:
     next_load_at, last_load = 0.0, worker.load()
     while True:
-        for event, arrived in inbox.take(0 if worker.engine.busy else IDLE_WAKE_S):
+        wait_s = min(max(0, worker.tiers.deadline - time.monotonic()), IDLE_WAKE_S) if worker.tiers else IDLE_WAKE_S
+        for event, arrived in inbox.take(0 if worker.engine.busy else wait_s):
             worker.handle(event, arrived)
         now = time.monotonic()
-        worker.step(now)
+        admin.step(now)
 
         message = worker.take_report()
         if now >= next_load_at or not worker.engine.busy:

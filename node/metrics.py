@@ -19,6 +19,14 @@ COUNTERS = {
     "tokens_generated": "Tokens sampled here.",
     "retractions": "Running requests that gave their pages up, to be computed again.",
 }
+TIER_COUNTERS = {
+    "hit_tokens": "Tokens whose KV was found in a tier, and so not computed.",
+    "written_tokens": "Tokens whose KV was written to a tier.",
+}
+TIER_GAUGES = {
+    "held_tokens": ("baton_node_cache_held_tokens", "Tokens whose KV a tier below the device holds."),
+    "token_s": ("baton_node_cache_token_seconds", "What bringing one token's KV from a tier takes; 0 until measured."),
+}
 
 
 class LoadCollector(Collector):
@@ -36,3 +44,20 @@ class LoadCollector(Collector):
         for state in ("free", "cached", "in_use"):
             pages.add_metric([state], getattr(load.kv_pages, state))
         yield pages
+        yield from _tier_metrics(load)
+
+
+def _tier_metrics(load: Load) -> Iterator[Metric]:
+    families: dict[str, CounterMetricFamily | GaugeMetricFamily] = {}
+    for field, description in TIER_COUNTERS.items():
+        families[field] = CounterMetricFamily(f"baton_node_cache_{field}", description, labels=["tier"])
+    for field, (name, description) in TIER_GAUGES.items():
+        families[field] = GaugeMetricFamily(name, description, labels=["tier"])
+    description = "Reads from a tier, and pages written to it, that came to nothing."
+    misses = CounterMetricFamily("baton_node_cache_misses", description, labels=["tier", "cause"])
+    for tier, own in sorted(load.tiers.items()):
+        for field, family in families.items():
+            family.add_metric([tier], getattr(own, field))
+        for cause, count in sorted(own.misses.items()):
+            misses.add_metric([tier, cause], count)
+    yield from (*families.values(), misses)

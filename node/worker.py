@@ -1,6 +1,7 @@
 """All that a node decides: the engine and both halves of the hand-off, with no socket or tensor."""
 
 from collections.abc import Callable
+from functools import partial
 
 from baton.bootstrap.landings import Landings
 from baton.bootstrap.leases import Leases
@@ -12,6 +13,7 @@ from baton.engine.core.plan import Plan
 from baton.engine.core.sequence import Guide, Sequence
 from baton.engine.core.step_meter import StepMeter
 from baton.engine.engine import Engine
+from baton.engine.tiers.tiers import Tiers
 from baton.prefill.lender import Lender
 from baton.prefill.sender import Sender
 from baton.proto.cluster_pb2 import Load
@@ -38,6 +40,7 @@ class Worker:
         meter: StepMeter | None = None,
         always_fetch: bool = False,
         clock: Callable[[], float] | None = None,
+        tiers: Tiers | None = None,
     ) -> None:
         """With the pool's count of `layers`, pages travel layer by layer. Without, they wait for their step's end.
 
@@ -46,6 +49,7 @@ class Worker:
         """
         self._new_guide = new_guide
         self._clock = clock
+        self.tiers = tiers
         self.engine = engine
         self._scheduler = engine.scheduler
         self._context_length = context_length
@@ -72,10 +76,15 @@ class Worker:
 
     def step(self, now: float) -> None:
         self.borrower.tick(now)
+        if self.tiers:
+            self.tiers.before_step(now)
         if now >= self._next_expiry:
             self._expire(now)
-        finished = self.engine.collect(self.engine.launch(now, self._prepare))
+        plan = self.engine.launch(now, self._prepare)
+        finished = self.engine.collect(plan)
         now = self._clock() if self._clock else now
+        if self.tiers:
+            self.tiers.after_step(now, step_in_flight=bool(plan.spans))
         self.lender.send_waiting()
         for span in finished.spans if self.sender.rooms else ():
             if self.sender.serves(span.sequence):
@@ -101,7 +110,7 @@ class Worker:
     def take_report(self) -> EngineReport:
         report = self._outbox.take()
         has_work = self._scheduler.sequences or self.sender.rooms or self.lender.rooms or self.engine.busy
-        report.drained = self._draining and not has_work
+        report.drained = self._draining and not (has_work or (self.tiers and self.tiers.owes_writes))
         return report
 
     def load(self) -> Load:
@@ -110,6 +119,8 @@ class Worker:
         load.busy_s = self.meter.busy_s
         load.costs.received_token_s = load.tiers["peer"].token_s = self.borrower.token_s
         load.tiers["peer"].misses.update(self.borrower.misses)
+        if self.tiers:
+            self.tiers.report(load)
         return load
 
     def _tell_cache(self, now: float) -> None:
@@ -135,7 +146,7 @@ class Worker:
         if closed := {(command.frame.router_id, name) for name in command.frame.closed_sessions}:
             self._scheduler.close_sessions(closed.__contains__)
         for flush_id in command.frame.flushes:
-            self._outbox.confirm_flush(command.frame.router_id, flush_id, self._scheduler.pool.flush())
+            self._flush(command.frame.router_id, flush_id)
         if command.frame.wants_cache:
             self._scheduler.pool.log.subscribe(command.frame.router_id)
         if command.detach:
@@ -145,6 +156,13 @@ class Worker:
                 if sequence.job.router_id == command.detach:
                     self._cancel(sequence.attempt)
         self._draining |= command.drain
+
+    def _flush(self, router_id: str, flush_id: int) -> None:
+        confirm = partial(self._outbox.confirm_flush, router_id, flush_id, self._scheduler.pool.flush())
+        if self.tiers:
+            self.tiers.flush(confirm)
+        else:
+            confirm()
 
     def _submit(self, job: Job, now: float) -> None:
         sequence = Sequence(job, now, remote=job.HasField("prefill"))

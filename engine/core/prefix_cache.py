@@ -5,6 +5,7 @@ A node is addressed by the digest of its whole path (`cluster/page_keys.py`), so
 
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, KeysView
+from itertools import chain, filterfalse
 
 from baton.cluster.page_keys import extend_keys as extend_keys
 
@@ -24,6 +25,9 @@ class PrefixCache:
         self._spare: OrderedDict[int, None] = OrderedDict()
         self._keepers: dict[int, set[SessionKey]] = {}
         self.kept: dict[SessionKey, set[int]] = {}
+        # Pages that a lower tier is copying. They keep their place in line, but are not evicted.
+        self.pinned: set[int] = set()
+        self.pinned_idle = 0
 
     def __contains__(self, page: int) -> bool:
         return page in self._key_of
@@ -31,6 +35,17 @@ class PrefixCache:
     @property
     def keys(self) -> KeysView[bytes]:
         return self._page_of.keys()
+
+    @property
+    def spare_pages(self) -> int:
+        return len(self._spare)
+
+    def page_of(self, key: bytes) -> int | None:
+        return self._page_of.get(key)
+
+    def keys_of(self, pages: Iterable[int]) -> list[bytes]:
+        """Of those that are cached."""
+        return [self._key_of[page] for page in pages if page in self._key_of]
 
     def match(self, keys: Iterable[bytes]) -> list[int]:
         """The pages of the longest cached prefix."""
@@ -51,15 +66,26 @@ class PrefixCache:
     def park(self, page: int) -> None:
         """Its last holder has let it go."""
         self.idle[page] = None
+        self.pinned_idle += page in self.pinned
         if page not in self._keepers:
             self._spare[page] = None
 
     def unpark(self, page: int) -> None:
         del self.idle[page]
+        self.pinned_idle -= page in self.pinned
         self._spare.pop(page, None)
 
+    def pin(self, page: int) -> None:
+        assert page not in self.pinned
+        self.pinned.add(page)
+        self.pinned_idle += page in self.idle
+
+    def unpin(self, page: int) -> None:
+        self.pinned.remove(page)
+        self.pinned_idle -= page in self.idle
+
     def evict(self) -> int:
-        page = next(iter(self._spare or self.idle))
+        page = next(filterfalse(self.pinned.__contains__, chain(self._spare, self.idle)))
         self.unpark(page)
         key = self._key_of.pop(page)
         del self._page_of[key]

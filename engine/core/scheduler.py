@@ -107,7 +107,7 @@ class Scheduler:
         fetched = self.fetches.take_ended()
         short_of_pages = not self._grow_running()
         # Pages that are about to come back may be enough, so displace nobody before they have.
-        victim = None if self._retired else self._victim(short_of_pages)
+        victim = None if self._retired or self.pool.returning else self._victim(short_of_pages)
         if victim:
             self._displace(victim, plan)
         for fetch, page_count in fetched:
@@ -370,6 +370,6 @@ class Scheduler:
         retired, self._retired = self._retired, []
         for step, pages in retired:
             if step <= self._committed_step:
-                self.pool.release(pages)
+                self.pool.retire(pages)
             else:
                 self._retired.append((step, pages))

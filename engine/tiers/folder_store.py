@@ -1,0 +1,140 @@
+"""A store in a folder, with a file for each page. Readers take no lock, since a file appears whole by a rename."""
+
+import errno
+import logging
+import os
+import secrets
+from collections.abc import Sequence
+from pathlib import Path
+
+from baton.cluster.errors import StartError
+from baton.engine.tiers.ledger import BLOCK_BYTES, Ledger, on_disk
+from baton.engine.tiers.page_file import HEADER_BYTES, VERSION, header_of, read_page
+from baton.engine.tiers.store import Miss, Use
+
+log = logging.getLogger(__name__)
+
+
+class FolderStore:
+    def __init__(self, folder: Path, limit_bytes: int, identity: bytes, page_bytes: int) -> None:
+        """Raises `StartError`."""
+        self._root = folder.absolute()
+        self._folder = str(self._root / f"baton-kv-{VERSION}")
+        self._identity = identity
+        self._prefix = f"{identity[:16].hex()}-"
+        self._file_bytes = HEADER_BYTES + page_bytes
+        self._ledger = Ledger(self._folder, limit_bytes)
+        self._scratch = memoryview(bytearray(page_bytes))
+        self._logged_errors: set[int | None] = set()
+        self.held_pages = 0
+        if limit_bytes < (least_bytes := on_disk(self._file_bytes) + BLOCK_BYTES):
+            raise StartError(f"--kv-store-size is {limit_bytes} bytes, but one page of this model needs {least_bytes}")
+        try:
+            self._make_folder()
+            os.chmod(self._folder, 0o700)
+        except OSError as error:
+            raise StartError(f"cannot use --kv-store {folder}: {error.strerror}") from error
+
+    def read(self, key: bytes, into: memoryview) -> None:
+        try:
+            read_page(self._path(key), self._identity, key, into)
+        except FileNotFoundError:
+            raise Miss("absent" if os.path.isdir(self._folder) else "io") from None
+        except OSError as error:
+            raise Miss(self._cause(error)) from error
+
+    def write(self, pages: Sequence[tuple[Use, memoryview]]) -> list[str]:
+        outcomes = ["present" if self._holds(use) else "full" for use, _ in pages]
+        new = [index for index, outcome in enumerate(outcomes) if outcome != "present"]
+        try:
+            self._make_folder()
+            with self._ledger.locked():
+                parts = dict(zip(new, self._reserve([pages[index][0] for index in new]), strict=False))
+            for index, part in parts.items():
+                outcomes[index] = self._fill(part, *pages[index])
+            with self._ledger.locked():
+                for index, part in parts.items():
+                    outcomes[index] = outcomes[index] or self._publish(part, pages[index][0].key)
+                    self._ledger.remove(part)
+        except OSError as error:
+            return [outcome if outcome == "present" else self._cause(error) for outcome in outcomes]
+        self.held_pages = self._ledger.used_bytes // on_disk(self._file_bytes)
+        return outcomes
+
+    def touch(self, uses: Sequence[Use]) -> list[Use]:
+        lacking = []
+        for use in uses:
+            try:
+                os.utime(self._path(use.key), ns=(use.used_ns, use.used_ns), follow_symlinks=False)
+            except OSError:
+                lacking.append(use)
+        return lacking
+
+    def clear(self) -> None:
+        self._make_folder()
+        with self._ledger.locked():
+            self._ledger.remove_all(self._prefix)
+        self.held_pages = self._ledger.used_bytes // on_disk(self._file_bytes)
+
+    def _path(self, key: bytes) -> str:
+        return f"{self._folder}/{self._prefix}{key.hex()}.page"
+
+    def _make_folder(self) -> None:
+        """Whoever can write here decides what the model answers."""
+        self._root.mkdir(0o700, parents=True, exist_ok=True)
+        Path(self._folder).mkdir(0o700, exist_ok=True)
+        if os.stat(self._folder).st_uid != os.geteuid():
+            raise PermissionError(errno.EPERM, f"{self._folder} belongs to another user")
+
+    def _holds(self, use: Use) -> bool:
+        """Reads the whole file, so that a bad one is replaced."""
+        try:
+            self.read(use.key, self._scratch)
+        except Miss:
+            return False
+        return not self.touch([use])
+
+    def _reserve(self, uses: list[Use]) -> list[str]:
+        """Makes an empty file of the full size for each leading page that fits, and returns their names."""
+        parts = []
+        self._ledger.make_room(0, used_ns=2**63)  # the limit may be lower than it was
+        for use in uses:
+            if not self._ledger.make_room(on_disk(self._file_bytes), use.used_ns):
+                break
+            parts.append(f"{self._prefix}{use.key.hex()}.{secrets.token_hex(8)}.part")
+            descriptor = os.open(f"{self._folder}/{parts[-1]}", os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
+            try:
+                os.ftruncate(descriptor, self._file_bytes)
+            except OSError:
+                os.unlink(f"{self._folder}/{parts[-1]}")
+                raise
+            finally:
+                os.close(descriptor)
+            self._ledger.used_bytes += on_disk(self._file_bytes)
+        return parts
+
+    def _fill(self, part: str, use: Use, page: memoryview) -> str:
+        try:
+            descriptor = os.open(f"{self._folder}/{part}", os.O_WRONLY)
+            try:
+                written_bytes = os.writev(descriptor, [header_of(self._identity, use.key, page), page])
+                os.utime(descriptor, ns=(use.used_ns, use.used_ns))
+            finally:
+                os.close(descriptor)
+        except OSError as error:
+            return self._cause(error)
+        return "" if written_bytes == self._file_bytes else "full"
+
+    def _publish(self, part: str, key: bytes) -> str:
+        try:
+            self._ledger.remove(os.path.basename(self._path(key)))
+            os.rename(f"{self._folder}/{part}", self._path(key))
+        except OSError as error:
+            return self._cause(error)
+        return ""
+
+    def _cause(self, error: OSError) -> str:
+        if error.errno not in self._logged_errors:
+            self._logged_errors.add(error.errno)
+            log.warning("the KV store in %s misses pages: %s", self._root, error.strerror)
+        return "full" if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG) else "io"
