@@ -7,6 +7,7 @@ from baton.bootstrap.nixl_agent import NixlAgent, Region, set_up_nixl
 from baton.proto.bootstrap_pb2 import NixlBuffer
 
 if __name__ == "__main__":
+    sys.modules["torch"] = None  # NIXL would import it only to ask for its CUDA version, which takes seconds
     set_up_nixl("127.0.0.1")
     memory = ctypes.create_string_buffer(2 << 20)
     agent = NixlAgent(Region(ctypes.addressof(memory), len(memory)), receiving=True)
