@@ -11,8 +11,8 @@ from torch.nn.functional import linear
 if TYPE_CHECKING:
     from baton.kernels.linear_cpu import PackedWeight
 
-# Up to here the product only streams the weights, and our kernel does that faster than cuBLAS.
-TRITON_ROWS = 16
+# Both sides of each change of kernel or tile.
+GPU_EXACT_TRIALS = (16, 17, 33, 64, 65, 100, 512)
 
 
 def prepare_exact(device: torch.device, dtype: torch.dtype) -> None:
@@ -42,12 +42,19 @@ class Linear:
         self.out_features, self.in_features = weight.shape
         self._bias = bias
         self._dtype = weight.dtype
-        self._triton_rows = TRITON_ROWS if weight.is_cuda and weight.itemsize == 2 else 0
+        self._triton_rows = 0
         self._weight: torch.Tensor | PackedWeight = weight.contiguous()
         if weight.is_cpu and weight.dtype == torch.float32:
             from baton.kernels import linear_cpu
 
             self._weight = linear_cpu.PackedWeight(self._weight, bias)
+        elif weight.is_cuda and weight.itemsize == 2:
+            from baton.kernels import linear_triton
+
+            sizes = linear_triton.tile_rows(weight)
+            self._triton_rows = max(sizes)
+            for rows in sizes:  # so that no request waits for a compile
+                self(weight.new_zeros(rows, self.in_features))
         if exact:
             _require_exact_dtype(weight.device, weight.dtype)
             self._check_rows_are_independent(weight.device, weight.dtype)
@@ -70,7 +77,7 @@ class Linear:
 
     def _check_rows_are_independent(self, device: torch.device, dtype: torch.dtype) -> None:
         """No BLAS promises this, so try it on this machine with this shape."""
-        counts = (1, 3, 20) if device.type == "cpu" else (TRITON_ROWS, TRITON_ROWS + 1, 100, 512)
+        counts = (1, 3, 20) if device.type == "cpu" else GPU_EXACT_TRIALS
         generator = torch.Generator(device).manual_seed(0)
         x = torch.randn(counts[-1], self.in_features, generator=generator, device=device, dtype=dtype)
         together = self(x)

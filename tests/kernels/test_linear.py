@@ -38,11 +38,14 @@ def exact_gpu():
 def test_a_layer_matches_the_reference(device, dtype, biased):
     x, weight, bias = random_layer(75, 300, biased, dtype, device)
     layer = Linear(weight, bias)
-    for part in (x[:0], x[:1], x[:32:2], x):
+    for part in (x[:0], x[:1], x[:32:2], x[:20], x[:50], x):
         assert_right(layer(part), part, weight, bias)
 
 
-@pytest.mark.parametrize(("outputs", "inputs", "rows", "biased"), [(75, 300, 1, True), (64, 1024, 16, False)])
+@pytest.mark.parametrize(
+    ("outputs", "inputs", "rows", "biased"),
+    [(75, 300, 1, True), (64, 1024, 16, False), (75, 300, 17, True), (75, 300, 64, False)],
+)
 def test_the_triton_kernel_matches_the_reference(outputs, inputs, rows, biased):
     layer = random_layer(outputs, inputs, biased, torch.float16, device_of("interpreter"), rows)
     assert_right(linear_triton.linear(*layer), *layer)
@@ -119,11 +122,12 @@ def test_wrong_shapes_are_refused():
 
 
 def launch_variants():
+    linear_triton.launches_early = lambda tensor: True
     for outputs in (4096, 28672):
         weight = torch.empty(outputs, 4096, dtype=torch.bfloat16)
-        for rows in (1, 3, 16):
+        for rows in (1, 3, 16, 17, 32, 33, 64):
             linear_triton.linear(weight[:rows], weight, None)
 
 
-def test_the_kernel_compiles_for_sm90_once_for_all_row_counts():
-    assert [kernel.stack_bytes for kernel in compile_for_sm90(launch_variants)] == [0, 0]
+def test_the_kernel_compiles_for_sm90_once_for_each_tile():
+    assert [kernel.stack_bytes for kernel in compile_for_sm90(launch_variants)] == [0] * 6
