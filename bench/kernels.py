@@ -25,6 +25,7 @@ from baton.kernels.linear import Linear, prepare_exact
 
 PAGE_SIZE = 16
 MOST_LAYERS = 32
+RAGGED_DRAWS = 5
 WORKING_SET_BYTES = {"cpu": 1 << 26, "cuda": 1 << 29}
 
 
@@ -153,8 +154,8 @@ def report_attention(shape: Shape, bandwidth: float, rate: float) -> None:
     cases: dict[str, tuple[list[int], int]] = {}
     for rows in (1, 8, 32, 128) if large else (1, 16):
         cases |= {f"decode {rows} x {context}": ([context] * rows, 1) for context in (128, 1024, 4096)}
-        if rows > 8:
-            cases[f"decode {rows} x ragged"] = [int(2 ** rng.uniform(6, 13)) for _ in range(rows)], 1
+        for draw in range(1, RAGGED_DRAWS + 1) if rows > 8 else ():
+            cases[f"decode {rows} x ragged, draw {draw}"] = [int(2 ** rng.uniform(6, 13)) for _ in range(rows)], 1
     for tokens, context in ((512, 512), (512, 8192), (2048, 2048), (8192, 8192), (8192, 32768))[: 5 if large else 2]:
         cases[f"prefill {tokens} of {context}"] = [context], tokens
     for name, (contexts, tokens) in cases.items():
@@ -185,7 +186,7 @@ def report_linear(shape: Shape, bandwidth: float, rate: float) -> None:
         "down": (hidden, shape.intermediate),
         "logits": (shape.vocab, hidden),
     }
-    cases = [(name, *size, rows) for rows in (1, 16, 32, 128) for name, size in layers.items()]
+    cases = [(name, *size, rows) for rows in (1, 16, 32, 64, 128) for name, size in layers.items()]
     modes = [
         {"torch": time_linear(shape, *case[1:], None), "ours": time_linear(shape, *case[1:], False)} for case in cases
     ]

@@ -177,11 +177,12 @@ def _decode_kernel(
         row, position, table = tl.load(split).to(tl.int64), tl.load(split + 1), tl.load(split + 2)
         index, count, counter = tl.load(split + 3), tl.load(split + 4), tl.load(split + 5)
         start = tl.maximum(position + 1 - window, 0) // KEYS * KEYS
-        if EXACT:
-            start, end = tl.maximum(start, tl.load(split + 6)), tl.load(split + 7)
-        else:
-            tiles = tl.cdiv(position + 1 - start, KEYS)
-            start, end = start + tiles * index // count * KEYS, start + tiles * (index + 1) // count * KEYS
+        first_key, end, first_partial = tl.load(split + 6), tl.load(split + 7), tl.load(split + 8) * KV_HEADS + kv_head
+        if not EXACT:  # noqa: SIM102
+            if start > 0:  # the plan knows no window, so share out what is left
+                tiles = tl.cdiv(position + 1 - start, KEYS)
+                first_key, end = start + tiles * index // count * KEYS, start + tiles * (index + 1) // count * KEYS
+        start = tl.maximum(start, first_key)
         q_heads = q_ptr + row * q_stride + (kv_head * GROUP + heads)[:, None] * HEAD_DIM
         q = tl.load(q_heads + dims[None, :], (heads < GROUP)[:, None] & (dims < HEAD_DIM)[None, :], 0.0)
         peak, total, acc = _attend_keys(
@@ -192,7 +193,7 @@ def _decode_kernel(
         if count == 1:
             _store_heads(out_heads, total, acc, GROUP, HEAD_DIM)
         else:
-            at = tl.cast(item, tl.int64) * GROUP + heads
+            at = (first_partial + index * KV_HEADS).to(tl.int64) * GROUP + heads
             tl.store(stats + 2 * at, peak, heads < GROUP)
             tl.store(stats + 2 * at + 1, total, heads < GROUP)
             tl.store(sums + at[:, None] * DIMS + dims[None, :], acc, (heads < GROUP)[:, None])
@@ -200,9 +201,8 @@ def _decode_kernel(
             arrived = arrivals + counter * KV_HEADS + kv_head
             if tl.atomic_add(arrived, 1, sem="acq_rel") == count - 1:
                 tl.store(arrived, 0)  # ready for the next layer
-                first = item - index * KV_HEADS
-                row_total, row_acc = _fold_partials(sums, stats, first, count, GROUP, FOLD_QUERIES, DIMS, KV_HEADS)
-                _store_heads(out_heads, row_total, row_acc, GROUP, HEAD_DIM)
+                folded = _fold_partials(sums, stats, first_partial, count, GROUP, FOLD_QUERIES, DIMS, KV_HEADS)
+                _store_heads(out_heads, folded[0], folded[1], GROUP, HEAD_DIM)
 
 
 def attend(
@@ -213,7 +213,7 @@ def attend(
     dims = max(16, triton.next_power_of_2(geometry.head_dim))
     scalars = (q.stride(0), window, scale * math.log2(math.e))
 
-    def options(tile: Tile) -> dict[str, int]:
+    def options(tile: Tile) -> dict[str, int | None]:
         return {
             "KV_HEADS": geometry.kv_heads,
             "GROUP": geometry.group,
@@ -225,6 +225,7 @@ def attend(
             "EXACT": geometry.exact,
             "num_warps": tile.warps,
             "num_stages": tile.stages,
+            "maxnreg": tile.registers,
             "enable_fp_fusion": False,
         }
 

@@ -3,7 +3,7 @@
 A span of one token is cut along its keys into *splits*, since one row cannot fill the GPU. A longer span is cut
 along its tokens into *blocks*. The kernels read both, and the page tables, from one array of words:
 
-    [number of splits, of blocks, 0, 0] [splits, 8 words each] [blocks, 4 words each] [page tables, end to end]
+    [number of splits, of blocks, 0, 0] [splits, 9 words each] [blocks, 4 words each] [page tables, end to end]
 """
 
 from dataclasses import dataclass
@@ -16,8 +16,9 @@ import torch
 Ints = npt.NDArray[np.signedinteger[Any]]
 
 HEADER_WORDS = 4
-# Row, position, table, index among the row's splits, their number, the row's arrival counter, segment start and end.
-SPLIT_WORDS = 8
+# Row, position, table, index among the row's splits, their number, the row's arrival counter, first key, end of keys,
+# and the place of the row's first partial result.
+SPLIT_WORDS = 9
 # First row, first position, table, tokens.
 BLOCK_WORDS = 4
 
@@ -28,9 +29,10 @@ SEGMENT_GROWTH = 8
 
 # Folding a row's splits takes a few microseconds, so rows are cut only to fill the GPU or to even out the work.
 LEAST_SPLIT_TOKENS = 128
-LONG_SPLIT_TOKENS = 1024
 MOST_SPLITS = 32
-MOST_WAVES = 4  # a wave is one program on each processor
+# A wave is one program on each processor.
+RESIDENT_WAVES = 2  # the waves that the registers hold at once
+MOST_WAVES = 4
 PROGRAMS_PER_PROCESSOR = 32
 # A graph launches a block for the ragged end of each chunk that it may hold, and even an idle block takes time.
 MOST_PADDED_CHUNKS = 16
@@ -72,6 +74,7 @@ class Tile(NamedTuple):
     keys: int
     warps: int
     stages: int
+    registers: int | None = None  # for each thread; the compiler chooses if None
 
 
 class Spans(NamedTuple):
@@ -121,7 +124,10 @@ def choose_tiles(geometry: Geometry, shared_bytes: int) -> tuple[Tile, Tile]:
         return Tile(queries, 32, 4, 3), Tile(max(queries, 64), 32, 8, 3)
     if geometry.exact:  # its second accumulator leaves registers for fewer keys
         return Tile(queries, 64, 4, 3), Tile(128, 64, 8, 5)
-    return Tile(queries, 128, 4, 3 if geometry.fp8_cache else 2), Tile(128, 128, 8, 3)
+    if geometry.fp8_cache:
+        return Tile(queries, 128, 4, 3), Tile(128, 128, 8, 3)
+    # Left to itself the compiler may fit a third program on each processor, which is slower than RESIDENT_WAVES.
+    return Tile(queries, 128, 4, 2, registers=255), Tile(128, 128, 8, 3)
 
 
 def segment_bounds(context_length: int) -> Ints:
@@ -140,6 +146,7 @@ class WorkPlanner:
         self._block_tokens = self._block_tile.queries // geometry.group
         self._bounds = segment_bounds(context_length)
         self._wave_splits = max(1, processors // geometry.kv_heads)
+        self._resident_splits = max(1, RESIDENT_WAVES * processors // geometry.kv_heads)
         self._most_programs = processors * PROGRAMS_PER_PROCESSOR
 
     def most_words(self, rows: int, tokens: int) -> int:
@@ -153,7 +160,7 @@ class WorkPlanner:
     def _most_splits(self, rows: int) -> int:
         if self._geometry.exact:
             return rows * (len(self._bounds) - 1)
-        return min(rows * MOST_SPLITS, rows + MOST_WAVES * self._wave_splits)
+        return min(rows * MOST_SPLITS, rows + self._resident_splits)
 
     def plan(self, spans: Spans, graph_rows: int, graph_tokens: int) -> GpuPlan:
         """A graph's plan has room for `graph_rows` spans of one token and `graph_tokens` tokens of longer ones."""
@@ -175,34 +182,34 @@ class WorkPlanner:
         block_room = self._most_blocks(graph_tokens) if graph_tokens else len(blocks)
         return GpuPlan(arrivals, words, self._split_tile, programs, room, self._block_tile, block_room)
 
-    def _count_splits(self, ends: Ints) -> Ints:
-        """`ends` is in descending order."""
+    def _split_tokens(self, ends: Ints) -> Ints:
+        """The keys in each row's splits, of which the last may have fewer."""
+        total, longest, keys = int(ends.sum()), int(ends.max(initial=0)), self._split_tile.keys
+        if len(ends) > 1.5 * self._wave_splits and longest < 1.25 * total / len(ends):
+            tokens = longest  # enough rows, and of nearly one length
+        else:
+            # The full splits all start at once and end together, while the rests pass through the other places.
+            tiles = int(((ends + (keys - 1)) // keys).sum())
+            tokens = max(LEAST_SPLIT_TOKENS, -(-tiles // self._resident_splits) * keys)
+        return -(-np.maximum(tokens, -(-ends // MOST_SPLITS)) // keys) * keys
+
+    def _cut(self, ends: Ints) -> tuple[Ints, Ints, Ints, Ints]:
+        """Each split's row, its index in that row, its first key and its end."""
         if self._geometry.exact:
-            return self._bounds.searchsorted(ends)
-        total = int(ends.sum())
-        if len(ends) > 1.5 * self._wave_splits and ends[0] < 1.25 * total / len(ends):
-            return np.ones_like(ends)  # enough rows, and of nearly one length
-        one_wave = -(-total // self._wave_splits)
-        tokens = max(LEAST_SPLIT_TOKENS, min(one_wave, LONG_SPLIT_TOKENS), -(-one_wave // MOST_WAVES))
-        return np.minimum((ends + (tokens - 1)) // tokens, MOST_SPLITS)
+            owner, index = ranks(self._bounds.searchsorted(ends))
+            return owner, index, self._bounds[index], self._bounds[index + 1]
+        tokens = self._split_tokens(ends)
+        owner, index = ranks(-(-ends // tokens))
+        return owner, index, index * tokens[owner], (index + 1) * tokens[owner]
 
     def _splits(self, spans: Spans, chosen: Ints) -> Ints:
-        chosen = chosen[np.argsort(-spans.ends[chosen])]  # longest first, so that short work fills the tail
         ends = spans.ends[chosen]
-        counts = self._count_splits(ends)
-        owner, index = ranks(counts)
-        span = chosen[owner]
-        splits = np.zeros((len(owner), SPLIT_WORDS), np.int32)
-        splits[:, 0] = spans.first_rows[span]
-        splits[:, 1] = spans.starts[span]
-        splits[:, 2] = spans.table_starts[span]
-        splits[:, 3] = index
-        splits[:, 4] = counts[owner]
-        splits[:, 5] = owner
-        if self._geometry.exact:
-            splits[:, 6] = self._bounds[index]
-            splits[:, 7] = self._bounds[index + 1]
-        return splits
+        owner, index, first, end = self._cut(ends)
+        span, end = chosen[owner], np.minimum(end, ends[owner])
+        places = spans.first_rows[span], spans.starts[span], spans.table_starts[span]
+        columns = (*places, index, np.bincount(owner)[owner], owner, first, end, np.arange(len(owner)) - index)
+        # Longest first, so that short work fills the tail.
+        return np.stack(columns, axis=1, dtype=np.int32)[np.argsort(first - end, kind="stable")]
 
     def _blocks(self, spans: Spans, chosen: Ints) -> Ints:
         if not len(chosen):

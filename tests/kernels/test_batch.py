@@ -4,6 +4,7 @@ from array import array
 import pytest
 import torch
 
+from baton.kernels.attention_work import HEADER_WORDS, SPLIT_WORDS
 from baton.kernels.batch import BatchBuilder
 from tests.kernels.attention_cases import InterpretedBuilder, Span
 
@@ -37,6 +38,20 @@ def test_padded_batches_share_addresses_and_grids(exact):
         tensors = (batch.positions, batch.slots, batch.extra, batch.work.arrivals, batch.work.words)
         seen.add((plan.split_programs, plan.partials, plan.blocks, *(tensor.data_ptr() for tensor in tensors)))
     assert len(seen) == 1
+
+
+@pytest.mark.parametrize("exact", [False, True])
+def test_splits_cover_each_row_once_and_come_longest_first(exact):
+    rng, table = random.Random(0), array("i", range(5000))
+    for _ in range(50):
+        ends = [int(2 ** rng.uniform(0, 14)) for _ in range(rng.randint(1, 8))]
+        words = builder(InterpretedBuilder, exact=exact).build([Span(end - 1, end, table) for end in ends]).work.words
+        splits = words[HEADER_WORDS:][: words[0] * SPLIT_WORDS].view(-1, SPLIT_WORDS)
+        row, _, _, index, _, _, first, last, partial = splits.T
+        assert (last - first).diff().le(0).all()
+        assert sorted((partial + index).tolist()) == list(range(len(splits)))
+        for number, end in enumerate(ends):
+            assert [*first[row == number].sort().values, end] == [0, *last[row == number].sort().values]
 
 
 @pytest.mark.parametrize("exact", [False, True])
