@@ -46,6 +46,9 @@ class Node:
             kv_tokens=pages * page_size,
             max_running_requests=max_running,
             computes_prompts=world.fallback,
+            computes_when_faster=world.fallback and rng.random() < 0.5,
+            chunk_tokens=self.scheduler.chunk_tokens,
+            shares_prefixes=not world.calm,
         )
         self.member = Member(id=f"node-{len(world.nodes)}", role=role, state=STATE_READY, capacity=capacity)
         self.streams = {}
@@ -88,8 +91,11 @@ class Node:
         self.world.cut(self)
 
     def held_pages(self):
-        rooms = [*self.worker.sender.rooms.values(), *self.worker.receiver.rooms.values()]
-        return [*self.scheduler.held_pages(), *(page for room in rooms for page in room.held_pages)]
+        return [*self.scheduler.held_pages(), *(page for room in self._rooms() for page in room.held_pages)]
+
+    def _rooms(self):
+        halves = (self.worker.sender, self.worker.receiver, self.worker.lender, self.worker.borrower)
+        return [room for half in halves for room in half.rooms.values()]
 
     def _step(self):
         self._step_due = False
@@ -111,7 +117,7 @@ class Node:
             self.later(0.5, self.die)
         elif self.worker.engine.busy:
             self.wake()
-        elif (self.worker.sender.rooms or self.worker.receiver.rooms) and not self._tick_due:
+        elif self._rooms() and not self._tick_due:
             self._tick_due = True
             self.later(10.0, self._tick)
 
@@ -155,11 +161,16 @@ class Stream:
     def cancel(self, attempt):
         self._command(RouterFrame(cancels=[attempt]))
 
+    def want_cache(self):
+        self._command(RouterFrame(router_id=self.router.id, wants_cache=True))
+
     def release(self):
         self._up.send(lambda: setattr(self, "released", True) or self.node.wake())
 
     def to_router(self, frame):
         frame = copy(frame)
+        if frame.cache and self.world.misbehaves(0.05):
+            frame.ClearField("cache")
         frame.member.CopyFrom(self.node.member)
         self._down.send(lambda: self.broken or self.router.on_frame(self, frame))
 

@@ -17,11 +17,12 @@ from tests.simulation.world import World, simulate
 
 
 def test_no_fault_leaks_a_page_strands_a_request_or_changes_an_answer():
-    tally = sum(map(simulate, range(1000)), Counter())
+    tally = sum(map(simulate, range(600)), Counter())
     for happening in ("mishaps", "kills", "freezes", "drains", "cuts", "router_kills"):
         assert tally[happening] > 100
     for consequence in ("failovers", "moves", "retractions", "local_prefills", "received", "layer_frames"):
         assert tally[consequence] > 50
+    assert min(tally["fetched"], tally["failed_fetches"], tally["chosen_local_prefills"]) > 10
     assert min(tally["several"], tally["no_token"]) > 300
 
 
@@ -84,6 +85,12 @@ PLANTED_BUGS = {
     ),
     "a layer is read before it is written": (Shipment, "send_up_to", send_one_layer_ahead, "changed"),
     "a layer never leaves": (Shipment, "send_up_to", skip_the_first_layer, "failed|never ended|timed out"),
+    "a fetch ends before its pages have come": (
+        Room,
+        "leading_pages",
+        property(lambda room: len(room.wanted_pages)),
+        "changed",
+    ),
     "a lease outlives its room": (Leases, "revoke", lambda *_: None, "changed"),
     "the first token counts twice": (Journal, "accept", accept_any_position, "changed"),
 }

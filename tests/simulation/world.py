@@ -84,6 +84,8 @@ class World:
         self._check()
         for node in self.nodes.values():
             self.tally.update(retractions=node.member.load.retractions, received=node.member.load.kv_tokens_received)
+            peer = node.member.load.tiers["peer"]
+            self.tally.update(fetched=peer.hit_tokens, failed_fetches=sum(peer.misses.values()))
         for router in self.routers:
             self.tally.update(router.dispatcher.counts)
         return self.tally
