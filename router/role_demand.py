@@ -11,7 +11,7 @@ from statistics import fmean
 from typing import NamedTuple
 
 from baton.cluster.costs import CostModel
-from baton.proto.cluster_pb2 import ROLE_DECODE, ROLE_PREFILL, Member
+from baton.proto.cluster_pb2 import ROLE_DECODE, ROLE_PREFILL, Member, Role
 
 # The time constant of the averages.
 MEMORY_S = 3.0
@@ -39,8 +39,8 @@ class _Counters(NamedTuple):
     prompt_tokens: int
     tokens_generated: int
     busy_s: float
-    # Whether all its steps are for prompts.
-    only_prefills: bool
+    queued_tokens: int
+    role: Role
 
 
 class _Traffic(NamedTuple):
@@ -48,7 +48,8 @@ class _Traffic(NamedTuple):
 
     prompts_per_s: float = 0.0
     prompt_tokens_per_s: float = 0.0
-    # Nodes that were busy with prompts alone, and what they computed.
+    queue_growth_per_s: float = 0.0
+    # How many prefill nodes were busy, and the tokens that they computed.
     timed_nodes: float = 0.0
     timed_tokens_per_s: float = 0.0
     reply_tokens_per_s: float = 0.0
@@ -76,11 +77,10 @@ class DemandMeter:
             rows = (_traffic_of(node, before.get(node.id), self._counters[node.id], elapsed_s) for node in nodes)
             latest, weight = map(sum, zip(*rows, strict=True)), 1 - math.exp(-elapsed_s / MEMORY_S)
             self._traffic = _Traffic(*(a + weight * (b - a) for a, b in zip(self._traffic, latest, strict=True)))
-        decodes = [node for node in nodes if node.role == ROLE_DECODE] or nodes
-        sample = decodes[:SAMPLED_NODES]
         prefills = [node for node in nodes if node.role == ROLE_PREFILL] or nodes
+        decodes = [node for node in nodes if node.role == ROLE_DECODE] or nodes
         prefill = fmean(self._prefill_nodes(node, len(prefills)) for node in prefills[:SAMPLED_NODES])
-        decode = fmean(map(self._decode_nodes, sample))
+        decode = fmean(map(self._decode_nodes, decodes[:SAMPLED_NODES]))
         # What decode nodes hold back shows in no counter, and it will need both roles.
         traffic = self._traffic
         growth = 1 + traffic.held_back / max(1.0, traffic.admitted, traffic.prompts_per_s * CATCH_UP_S)
@@ -97,7 +97,8 @@ class DemandMeter:
         prompt_s = costs.prompt_s(0, length, like.capacity.chunk_tokens or length)
         # Elsewhere prompts ride along in steps that run anyway, so they are priced without a step's fixed cost.
         token_s = max(0.0, prompt_s - like.load.costs.mixed_step_s) / length
-        busy = traffic.timed_nodes + (traffic.prompt_tokens_per_s - traffic.timed_tokens_per_s) * token_s
+        offered_tokens_per_s = traffic.prompt_tokens_per_s + traffic.queue_growth_per_s
+        busy = max(0.0, traffic.timed_nodes + (offered_tokens_per_s - traffic.timed_tokens_per_s) * token_s)
         slack_s = max(self._ttft_target_s - prompt_s, prompt_s, 1e-3)
         # With c nodes, a wait beyond t has a chance of about exp(-(c - busy) t / prompt_s), and of busy / c at most.
         spare = math.log(ONE_LATE_IN) * prompt_s / slack_s
@@ -120,25 +121,30 @@ class DemandMeter:
 
 def _counters_of(node: Member) -> _Counters:
     load = node.load
-    only_prefills = node.role == ROLE_PREFILL and not load.streams
     return _Counters(
-        load.prompts_computed, load.prompt_tokens_computed, load.tokens_generated, load.busy_s, only_prefills
+        load.prompts_computed,
+        load.prompt_tokens_computed,
+        load.tokens_generated,
+        load.busy_s,
+        load.queued_tokens,
+        node.role,
     )
 
 
 def _traffic_of(node: Member, before: _Counters | None, after: _Counters, elapsed_s: float) -> _Traffic:
     load, before = node.load, before or after
     prompts, tokens = after.prompts - before.prompts, after.prompt_tokens - before.prompt_tokens
-    timed, decodes = before.only_prefills and after.only_prefills, node.role == ROLE_DECODE
+    timed, decodes = before.role == after.role == ROLE_PREFILL, node.role == ROLE_DECODE
     return _Traffic(
         prompts / elapsed_s,
         tokens / elapsed_s,
+        (after.queued_tokens - before.queued_tokens) / elapsed_s,
         timed * (after.busy_s - before.busy_s) / elapsed_s,
         timed * tokens / elapsed_s,
         (not timed) * max(0, after.tokens_generated - before.tokens_generated - prompts) / elapsed_s,
         load.queued_tokens,
-        load.streams,
-        load.stream_tokens,
+        decodes * load.streams,
+        decodes * load.stream_tokens,
         decodes * load.running,
         decodes * load.waiting,
     )

@@ -1,8 +1,8 @@
 """Which nodes should change their role. No I/O happens here, and time is passed in.
 
-A split's pressure is that of its tighter role: the nodes that it needs over those that it has. While another split
-would have clearly less, evidence for it adds up, and the faster the more it would gain. So noise cancels out, a small
-gain takes a while, and a real shift takes seconds.
+A role's pressure is the nodes that it needs over those that it has, and the best split has the lowest highest pressure.
+A switch's gain is the share by which the tighter role's pressure exceeds what the other's would be with a node less.
+Gains add up over time into evidence. So noise cancels out, a small gain takes a while, and a real shift takes seconds.
 """
 
 import math
@@ -15,8 +15,8 @@ from baton.router.role_demand import Demand, DemandMeter
 DECISION_INTERVAL_S = 1.0
 # Below this pressure a split meets the targets with ease, and is left alone.
 EASY_PRESSURE = 0.8
-# A gain is the share by which the pressure exceeds the best split's. Only what passes the margin is evidence.
-GAIN_MARGIN = 0.08
+# Only the part of a gain beyond this margin is evidence.
+GAIN_MARGIN = 0.15
 MOST_GAIN = 1.0
 # In gain times seconds.
 EVIDENCE_S = 1.0
@@ -59,22 +59,19 @@ class RolePolicy:
         needs_prefill = not all(node.capacity.computes_prompts for node in nodes)
         self.wanted = _wanted(demand, needs_prefill, self.wanted)
         self._note_changes(nodes, now)
-        prefills, count = sum(node.role == ROLE_PREFILL for node in nodes), len(nodes)
-
-        def pressure(prefill: int) -> float:
-            return _pressure(demand, Split(prefill, count - prefill), needs_prefill)
-
-        best = min(range(count + 1), key=lambda prefill: (pressure(prefill), abs(prefill - prefills)))
-        if best == prefills or pressure(prefills) < EASY_PRESSURE:
-            gain = 0.0
-        else:
-            gain = min(pressure(prefills) / max(pressure(best), 1e-9) - 1, MOST_GAIN)
-        if now - self._changed_at < SETTLE_S:
+        if not nodes or now - self._changed_at < SETTLE_S:
             return []
+        prefills, count = sum(node.role == ROLE_PREFILL for node in nodes), len(nodes)
+        pressures = [_pressures(demand, Split(each, count - each), needs_prefill) for each in range(count + 1)]
+        best = min(range(count + 1), key=lambda each: (max(pressures[each]), abs(each - prefills)))
+        pressure, gain = max(pressures[prefills]), 0.0
+        if best != prefills and pressure >= EASY_PRESSURE:
+            givers = pressures[prefills + 1].decode if best > prefills else pressures[prefills - 1].prefill
+            gain = min(pressure / max(givers, 1e-9) - 1, MOST_GAIN)
         # A planner that was stalled has seen one sample, however long it was away.
         self._weigh(best - prefills, (gain - GAIN_MARGIN) * min(elapsed_s, 2 * DECISION_INTERVAL_S))
-        can_serve = pressure(prefills) < math.inf
-        if gain <= GAIN_MARGIN or abs(self._evidence_s) < (self._evidence_needed_s(now) if can_serve else EVIDENCE_S):
+        needed_s = self._evidence_needed_s(now) if pressure < math.inf else EVIDENCE_S
+        if gain <= GAIN_MARGIN or abs(self._evidence_s) < needed_s:
             return []
         self._evidence_s = 0.0
         moved = min(abs(best - prefills), math.ceil(MOST_SWITCHED_SHARE * count))
@@ -99,19 +96,18 @@ class RolePolicy:
         return EVIDENCE_S * (1 + reverses * REVERSAL_FACTOR * math.exp((self._changed_at - now) / REVERSAL_MEMORY_S))
 
 
-def _pressure(demand: Demand, split: Split, needs_prefill: bool) -> float:
-    if not split.decode or (needs_prefill and not split.prefill):
-        return math.inf
-    if not split.prefill:
-        return max(demand.prefill / MOST_LOCAL_PREFILL, sum(demand) / split.decode)
-    return max(demand.prefill / split.prefill, demand.decode / split.decode)
+def _pressures(demand: Demand, split: Split, needs_prefill: bool) -> Demand:
+    """The demand on each node of each role."""
+    if split.prefill:
+        return Demand(demand.prefill / split.prefill, demand.decode / split.decode if split.decode else math.inf)
+    return Demand(math.inf if needs_prefill else demand.prefill / MOST_LOCAL_PREFILL, sum(demand) / split.decode)
 
 
 def _wanted(demand: Demand, needs_prefill: bool, before: Split) -> Split:
     """A count rises at once, and falls only when the demand is clearly below it."""
 
     def count(nodes: float, before: int) -> int:
-        return max(math.ceil(nodes), min(before, math.ceil(nodes * (1 + 2 * GAIN_MARGIN))), 1)
+        return max(math.ceil(nodes), min(before, math.ceil(nodes * (1 + GAIN_MARGIN))), 1)
 
     if needs_prefill or demand.prefill > MOST_LOCAL_PREFILL * (EASY_PRESSURE if before.prefill else 1):
         return Split(count(demand.prefill, before.prefill), count(demand.decode, before.decode))
