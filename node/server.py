@@ -47,13 +47,13 @@ async def _serve(settings: Settings, role: Role, stop: asyncio.Event) -> None:
     listener = listen(settings.host, settings.bootstrap_port)
     registry, collector = CollectorRegistry(), LoadCollector()
     registry.register(collector)
-    metrics_port = serve_metrics(settings.host, settings.metrics_port, registry)
+    health = Health(server, node_pb2.DESCRIPTOR.services_by_name["Node"])
+    metrics_port = serve_metrics(settings.host, settings.metrics_port, registry, lambda: health.serving)
     host = advertised_host(settings)
     member = new_member(role, host, join_address(host, port), join_address(host, metrics_port))
 
     with closing(EngineProcess(settings, member.id, listener, join_address(host, listener.getsockname()[1]))) as engine:
         async with open_membership(settings, sees_others=False) as membership:
-            health = Health(server, node_pb2.DESCRIPTOR.services_by_name["Node"])
             node = _Node(member, secret, engine, membership, collector)
             node_pb2_grpc.add_NodeServicer_to_server(node.service, server)
             await health.set_serving(False)

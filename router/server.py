@@ -61,7 +61,8 @@ async def _serve(settings: Settings, stop: asyncio.Event) -> None:
     keys, secret, tls = Keys(settings.api_key, settings.admin_key), cluster_secret(settings), mutual_tls(settings)
     server, port = new_server(settings.host, settings.grpc_port, tls)
     registry = CollectorRegistry()
-    metrics_port = serve_metrics(settings.host, settings.metrics_port, registry)
+    health = Health(server, inference_pb2.DESCRIPTOR.services_by_name["Inference"])
+    metrics_port = serve_metrics(settings.host, settings.metrics_port, registry, lambda: health.serving)
     host = advertised_host(settings)
     member = new_member(ROLE_ROUTER, host, join_address(host, port), join_address(host, metrics_port))
 
@@ -89,7 +90,6 @@ async def _serve(settings: Settings, stop: asyncio.Event) -> None:
             planner = Planner(member, membership, fleet, admin.switches, RolePolicy(*targets_s))
             registry.register(planner)
         inference_pb2_grpc.add_InferenceServicer_to_server(service, server)
-        health = Health(server, inference_pb2.DESCRIPTOR.services_by_name["Inference"])
         await health.set_serving(False)
         await server.start()
         member.state = STATE_READY
