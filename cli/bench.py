@@ -22,11 +22,13 @@ from baton.bench.step_limit import LimitUnavailable, StepLimit, measure_step_lim
 from baton.bench.trace import read_trace, scale_lengths
 from baton.bench.workload import Workload
 from baton.cli.chaos import chaos, overload
+from baton.cli.costs import costs
 from baton.cli.engine_bench import perplexity, steps
 from baton.cli.handoff import handoff
 from baton.cli.options import flag_name, options_of
 from baton.cli.overheads import frontend, scaling
 from baton.cli.remote import connect, get_json, server_url
+from baton.cli.tiers import tiers
 from baton.cluster.model_files import read_json_object
 from baton.cluster.settings import Settings
 
@@ -62,7 +64,7 @@ def kernels() -> None:
 
 
 @click.group(
-    commands=[chaos, frontend, handoff, kernels, overload, perplexity, scaling, steps],
+    commands=[chaos, costs, frontend, handoff, kernels, overload, perplexity, scaling, steps, tiers],
     params=options_of("bench"),
     invoke_without_command=True,
 )

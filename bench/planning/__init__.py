@@ -1,0 +1,1 @@
+"""`baton plan`: the real scheduler, worker and dispatcher on a virtual clock."""
