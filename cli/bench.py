@@ -1,5 +1,6 @@
 """`baton bench`."""
 
+import importlib
 import json
 import math
 import os
@@ -8,7 +9,7 @@ import secrets
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import click
 import httpx
@@ -38,6 +39,8 @@ POISSON_DURATION_S = 30.0
 # For a server that does not give its vocabulary's size.
 SAFE_VOCAB_SIZE = 1000
 PLOT_SUFFIXES = (".png", ".svg", ".pdf")
+
+R = TypeVar("R")
 
 EXCLUDES: dict[str, tuple[str, ...]] = {
     "trace_file": ("request_rate", "concurrency", "waves", "input_len", "output_len", "shared_prefix_len"),
@@ -82,16 +85,13 @@ def bench(context: click.Context, /, **flags: Any) -> None:
             if source == ParameterSource.COMMANDLINE:
                 raise click.UsageError(f"{flag_name(name)} comes before {command}, whose flags go after its name")
         return
-    _check_flags({name for name, source in sources.items() if source != ParameterSource.DEFAULT and flags[name]})
+    given = {name for name, source in sources.items() if source != ParameterSource.DEFAULT and flags[name]}
+    check_combinations(given, EXCLUDES, NEEDS)
     settings = Settings(**flags)
-    plan, files = _plan(settings), _files(settings)
+    plan, files = _plan(settings), report_files(settings, _json, "baton.bench.plot")
     report = _run(settings, plan)
     click.echo(_json(report) if settings.json else report.to_text())
-    for path, write in files.items():
-        try:
-            write(report, path)
-        except OSError as error:
-            raise click.ClickException(f"cannot write {path}: {error.strerror}") from error
+    write_files(files, report)
     # A search overloads the server on purpose.
     if report.search.highest_met is None if report.search else any(row.failures for row in report.measurements):
         context.exit(1)
@@ -113,12 +113,14 @@ def _run(settings: Settings, plan: Plan) -> Report:
     return Report(workload, rows, limit, why_no_limit, plan.shape, plan.targets, bounds)
 
 
-def _check_flags(given: set[str]) -> None:
+def check_combinations(
+    given: set[str], excludes: dict[str, tuple[str, ...]], needs: dict[str, list[tuple[str, ...]]]
+) -> None:
     for name in sorted(given):
-        for other in EXCLUDES.get(name, ()):
+        for other in excludes.get(name, ()):
             if other in given:
                 raise click.UsageError(f"{flag_name(name)} does not combine with {flag_name(other)}")
-        for group in NEEDS.get(name, ()):
+        for group in needs.get(name, ()):
             if given.isdisjoint(group):
                 raise click.UsageError(f"{flag_name(name)} needs {' or '.join(map(flag_name, group))}")
 
@@ -146,17 +148,17 @@ def _plan(settings: Settings) -> Plan:
 
 
 def _concurrencies(text: str) -> list[float]:
-    return _numbers("concurrency", text, int, 1, MAX_CONCURRENCY)
+    return numbers_of("concurrency", text, int, 1, MAX_CONCURRENCY)
 
 
 def _levels(setting: str, text: str, search: bool) -> list[float]:
-    levels = _numbers(setting, text, float, MIN_RATE, MAX_RATE)
+    levels = numbers_of(setting, text, float, MIN_RATE, MAX_RATE)
     if search and len(levels) > 1:
         raise click.UsageError(f"--search starts from one {flag_name(setting)}, not from {text!r}")
     return levels
 
 
-def _numbers(setting: str, text: str, kind: Callable[[str], float], least: float, most: float) -> list[float]:
+def numbers_of(setting: str, text: str, kind: Callable[[str], float], least: float, most: float) -> list[float]:
     try:
         numbers = [kind(each) for each in text.split(",")]
     except ValueError:
@@ -166,22 +168,31 @@ def _numbers(setting: str, text: str, kind: Callable[[str], float], least: float
     return numbers
 
 
-def _files(settings: Settings) -> dict[Path, Callable[[Report, Path], object]]:
+def report_files(
+    settings: Settings, to_json: Callable[[R], str], plot_module: str
+) -> dict[Path, Callable[[R, Path], object]]:
     """What to write, and how. Checked now, so that a mistake does not cost a run."""
-    files: dict[Path, Callable[[Report, Path], object]] = {}
+    files: dict[Path, Callable[[R, Path], object]] = {}
     if settings.json_file is not None:
-        files[_writable("json_file", settings.json_file)] = lambda report, path: path.write_text(_json(report) + "\n")
+        files[_writable("json_file", settings.json_file)] = lambda report, path: path.write_text(to_json(report) + "\n")
     if settings.plot is not None:
         if (path := _writable("plot", settings.plot)) in files:
             raise click.UsageError("--plot and --json-file name the same file")
         if path.suffix.lower() not in PLOT_SUFFIXES:
             raise click.UsageError(f"--plot takes a file that ends in one of {', '.join(PLOT_SUFFIXES)}")
         try:
-            from baton.bench.plot import save_plot
+            files[path] = importlib.import_module(plot_module).save_plot
         except ImportError as error:
             raise click.ClickException("--plot needs matplotlib: pip install 'baton-serve[plot]'") from error
-        files[path] = save_plot
     return files
+
+
+def write_files(files: dict[Path, Callable[[R, Path], object]], report: R) -> None:
+    for path, write in files.items():
+        try:
+            write(report, path)
+        except OSError as error:
+            raise click.ClickException(f"cannot write {path}: {error.strerror}") from error
 
 
 def _writable(setting: str, name: str) -> Path:

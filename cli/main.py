@@ -33,6 +33,7 @@ CLIENTS = {
     "status": "Show a running cluster.",
     "chat": "Talk to a running cluster.",
     "bench": "Measure a running cluster.",
+    "plan": "Say how many nodes a trace needs, by simulation.",
     "doctor": "Check this machine or a running cluster, and say what to fix.",
 }
 

@@ -27,13 +27,15 @@ from baton.router.placement import Fleet
 TICK_S = 0.25
 NODE_WAIT_S = 60.0
 
+RoutingPolicy = Literal["cache_aware", "round_robin", "least_load"]
+
 
 @dataclass(frozen=True)
 class Layout:
     prefill: int
     decode: int
     flags: NodeFlags
-    routing_policy: Literal["cache_aware", "round_robin", "least_load"] = "cache_aware"
+    routing_policy: RoutingPolicy = "cache_aware"
 
 
 class _Reply:
