@@ -81,10 +81,10 @@ class DemandMeter:
         decodes = [node for node in nodes if node.role == ROLE_DECODE] or nodes
         prefill = fmean(self._prefill_nodes(node, len(prefills)) for node in prefills[:SAMPLED_NODES])
         decode = fmean(map(self._decode_nodes, decodes[:SAMPLED_NODES]))
-        # What decode nodes hold back shows in no counter, and it will need both roles.
+        # The prompts that decode nodes hold back have reached no prefill node's queue yet.
         traffic = self._traffic
         growth = 1 + traffic.held_back / max(1.0, traffic.admitted, traffic.prompts_per_s * CATCH_UP_S)
-        return Demand(prefill * growth, decode * growth)
+        return Demand(prefill * growth, decode)
 
     def _prompt_length(self) -> int:
         traffic = self._traffic
@@ -115,8 +115,10 @@ class DemandMeter:
         limit_s = max(self._itl_target_s, LEAST_SLOWDOWN * step_s(1))
         sizes = range(1, min(capacity.max_running_requests, capacity.kv_tokens // max(1, length)) + 1)
         batch = max(1, bisect_right(sizes, limit_s, key=step_s))
+        # A node that is full of requests which await their prompts is not short of room for streams.
+        streams = traffic.streams * (1 + traffic.held_back / max(1.0, traffic.admitted))
         # Streams that run faster than the target would be more at that pace. Slower ones are all there already.
-        return max(traffic.reply_tokens_per_s * step_s(batch), traffic.streams) / batch / USABLE_SHARE
+        return max(traffic.reply_tokens_per_s * step_s(batch), streams) / batch / USABLE_SHARE
 
 
 def _counters_of(node: Member) -> _Counters:

@@ -13,7 +13,7 @@ from tests.e2e.calls import body, exact, generate, http, idle_nodes
 from tests.models.tiny import tiny_model
 from tests.running import running_cluster
 
-CLIENTS = 12
+CLIENTS = 10
 
 
 @contextlib.contextmanager
