@@ -91,6 +91,7 @@ class _Node:
         fingerprint = Fingerprint(model="m", page_size=PAGE_SIZE)
         capacity = Capacity(fingerprint=fingerprint, vocab_size=VOCAB_SIZE, max_running_requests=BATCH)
         capacity.context_length = capacity.kv_tokens = CACHE_PAGES * PAGE_SIZE
+        capacity.shares_prefixes = True
         self.member = Member(id=f"{role}-{number}", role=role, state=STATE_READY, capacity=capacity)
         self.member.load.kv_pages.free = CACHE_PAGES
         self._placed = placed
@@ -109,6 +110,9 @@ class _Node:
 
     def flush(self, flush_id: int) -> None:
         raise AssertionError("no cache is flushed")
+
+    def want_cache(self) -> None:
+        """Its cache stays empty."""
 
 
 class RouterLoad:
@@ -138,7 +142,7 @@ class RouterLoad:
 
     async def _admit(self) -> float:
         start, placed = pb.MultiplexRequest.Start(), len(self._placed)
-        start.request.input_ids.ids.extend(range(PROMPT_TOKENS))
+        start.request.input_ids.ids.extend([self._random.randrange(VOCAB_SIZE), *range(1, PROMPT_TOKENS)])
         start.request.sampling_params.max_new_tokens = 2
         started_s = time.perf_counter()
         self._admission.start(start, Outgoing(pb.MultiplexResponse), lambda _: None)

@@ -34,8 +34,10 @@ FIXED_FLAGS = {"deterministic", "cluster_secret"}
 PAIRS = {"prefill": 2, "decode": 2, "routers": 2}
 
 
-def _shared_params(**defaults: int) -> list[click.Parameter]:
+def _shared_params(**defaults: int | str) -> list[click.Parameter]:
     """The nodes' own flags pass through. Addresses and membership are the run's business."""
+    # Faults must land in hand-offs, which most of these short prompts would otherwise skip.
+    defaults["local_prefill"] = "fallback"
     node_flags = {field.name for field in flags_of("decode")} - {field.name for field in flags_of("gateway")}
     passed = [option for option in options_of("up") if option.name in (node_flags - FIXED_FLAGS) | CLUSTER_FLAGS]
     for option in passed:

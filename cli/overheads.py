@@ -53,10 +53,16 @@ def frontend(model: str | None, streams: int, duration: float, num_requests: int
 
 
 @click.command()
+@click.option("--nodes", type=click.IntRange(2, 10_000), help="Time a placement among so many nodes instead.")
 @json_option
-def scaling(as_json: bool) -> None:
+def scaling(nodes: int | None, as_json: bool) -> None:
     """Time the scheduler and the router at ten times the queue, the cache and the nodes."""
+    from baton.bench.placements import FullFleet
     from baton.bench.scaling import measure, to_text
 
+    if nodes:
+        report = FullFleet(nodes).measure()
+        click.echo(json.dumps(asdict(report), indent=2) if as_json else report.to_text())
+        return
     rows = measure()
     click.echo(json.dumps([asdict(row) for row in rows], indent=2) if as_json else to_text(rows))

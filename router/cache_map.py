@@ -10,7 +10,7 @@ from baton.router.page_index import MAX_KEYS, Match, PageIndex
 from baton.router.promises import Promises
 
 # Of the nodes that hold some of a prompt, so many with the longest prefixes are looked at.
-MAX_HOLDERS = 12
+MAX_HOLDERS = 8
 
 
 class Prefixes:
@@ -48,12 +48,14 @@ class _Found(Prefixes):
         self._match = match
         self._promised = promised
         self._held: dict[NodeView, tuple[int, int]] = {}
-        offers = [(node, match.pages(node.id)[0] * page_size) for node in lenders]
+        self._announced = {node: match.pages(node.id) for node in holders}
+        offers = [(node, self._announced[node][0] * page_size) for node in lenders]
         self._offers = sorted(offers, key=lambda offer: (-offer[1], offer[0].requests))
 
     def held_tokens(self, node: NodeView) -> tuple[int, int]:
         if node not in self._held:
-            (device, anywhere), promised = self._match.pages(node.id), self._promised.get(node, 0)
+            device, anywhere = self._announced.get(node) or self._match.pages(node.id)
+            promised = self._promised.get(node, 0)
             self._held[node] = max(device, promised) * self._page_size, max(anywhere, promised) * self._page_size
         return self._held[node]
 

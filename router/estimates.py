@@ -3,7 +3,8 @@
 from typing import NamedTuple
 
 from baton.router.cache_map import Prefixes
-from baton.router.node_view import NodeView, Speed
+from baton.router.node_view import NodeView
+from baton.router.speeds import Speed
 
 # Until a node has measured it, bringing a token's KV is taken to cost this share of computing it.
 UNMEASURED_SHARE = 0.1

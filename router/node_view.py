@@ -3,14 +3,12 @@
 from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
-from baton.cluster.costs import CostModel
-from baton.proto.cluster_pb2 import STATE_DRAINING, Capacity, Costs, Member
+from baton.proto.cluster_pb2 import STATE_DRAINING, Capacity, Member
 from baton.proto.node_pb2 import Job
+from baton.router.speeds import Speed, Speeds, kind_of
 
 FIRST_BAN_S = 1.0
 LONGEST_BAN_S = 30.0
-# The prompt by which nodes' speeds are compared, and the chunk of a node that states none.
-SAMPLE_TOKENS = 2048
 
 
 class NodeLink(Protocol):
@@ -29,37 +27,23 @@ class NodeLink(Protocol):
         """Asks for the keys of all the node's pages, and then for each change."""
 
 
-class Speed:
-    def __init__(self, costs: Costs, chunk_tokens: int) -> None:
-        self.model = CostModel(costs)
-        self.chunk_tokens = chunk_tokens or SAMPLE_TOKENS
-        # For a token of a typical prompt.
-        self.token_s = self.prompt_s(0, SAMPLE_TOKENS) / SAMPLE_TOKENS
-
-    def prompt_s(self, start: int, end: int) -> float:
-        return self.model.prompt_s(start, end, self.chunk_tokens)
-
-
 class Ban(NamedTuple):
     until: float
     length_s: float
 
 
 class NodeView:
-    """A node that this router has a live stream to. `on_load` is called whenever its load may have changed.
-
-    Until it has measured its own costs, those of `assumed` stand in.
-    """
+    """A node that this router has a live stream to. `on_load` is called whenever its load may have changed."""
 
     def __init__(
         self,
         member: Member,
         link: NodeLink,
         on_load: Callable[["NodeView"], None] = lambda _: None,
-        assumed: Costs | None = None,
+        speeds: Speeds | None = None,
     ) -> None:
         self._on_load = on_load
-        self._assumed = Costs(row_s=1.0) if assumed is None else assumed
+        self._speeds = speeds or Speeds()
         self.id = member.id
         self.link = link
         # This router's open attempts here. For each that is yet to be computed here: its new tokens, and all.
@@ -92,7 +76,13 @@ class NodeView:
         # The other routers act on the same report. Until the next, presume that each sends what this one does.
         self.rivals = max(0, len(member.routers) - 1)
         self.presumed_requests = self.presumed_tokens = 0
+        costs = load.costs
+        self.is_measured = costs.mixed_step_s + costs.row_s > 0
+        self.received_token_s = costs.received_token_s
+        self._kind = kind_of(self.capacity)
         self._speed: Speed | None = None
+        if self.is_measured:
+            self._speeds.report(self._kind, costs)
         pages = load.kv_pages
         self.free_pages = pages.free
         self.spare_tokens = (self.free_pages + pages.cached) * self.capacity.fingerprint.page_size
@@ -108,20 +98,14 @@ class NodeView:
         return self._foreign_tokens + self.own_tokens
 
     @property
-    def is_measured(self) -> bool:
-        costs = self.member.load.costs
-        return costs.mixed_step_s + costs.row_s > 0
-
-    @property
     def speed(self) -> Speed:
-        if self._speed is None:
-            costs = self.member.load.costs if self.is_measured else self._assumed
-            self._speed = Speed(costs, self.capacity.chunk_tokens)
-        return self._speed
+        if self._speed is None and self.is_measured:
+            self._speed = Speed(self.member.load.costs, self.capacity.chunk_tokens)
+        return self._speed or self.usual_speed
 
     @property
-    def received_token_s(self) -> float:
-        return self.member.load.costs.received_token_s
+    def usual_speed(self) -> Speed:
+        return self._speeds.of(self._kind)
 
     @property
     def host_token_s(self) -> float:

@@ -10,9 +10,11 @@ A node is forgotten at once, by leaving its slot. A sweep clears the slot's bits
 """
 
 from bisect import bisect_left
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from heapq import heappop, heappush
+
+import numpy as np
 
 from baton.proto.node_pb2 import CacheEvents
 
@@ -61,6 +63,8 @@ class Match:
                     yield self._ids[slot]
 
     def _longest(self, bit: int) -> int:
+        if self._steps[0][1] & bit:
+            return self._steps[0][0]
         index = bisect_left(self._steps, bit, key=lambda step: step[1] & bit)
         return self._steps[index][0] if index < len(self._steps) else 0
 
@@ -88,6 +92,10 @@ class PageIndex:
 
     def __contains__(self, node_id: str) -> bool:
         return node_id in self._holders
+
+    @property
+    def is_sweeping(self) -> bool:
+        return bool(self._unswept or self._left_slots)
 
     def add(self, node_id: str) -> None:
         if self._free_slots:
@@ -142,7 +150,7 @@ class PageIndex:
 
     def tidy(self) -> bool:
         """Call a few times a second. True if the stride has become finer, so that every node must be asked again."""
-        if self._unswept or self._left_slots:
+        if self.is_sweeping:
             self._sweep()
         elif self._read_stride > self.stride:
             self._read_stride = max([self.stride, *(holder.stride for holder in self._holders.values())])
@@ -151,14 +159,14 @@ class PageIndex:
             return True
         return False
 
-    def _write(self, holder: _Holder, keys: Iterable[int], state: int) -> None:
+    def _write(self, holder: _Holder, keys: Sequence[int], state: int) -> None:
+        if not keys:
+            return
         others, own = ~((HELD | ON_DEVICE) << 2 * holder.slot), state << 2 * holder.slot
-        shards, skipped = self._shards, self.stride - 1
+        shards, named = self._shards, np.asarray(keys, np.uint64)
         # Neighbours have the same holders, and so can share one number, which in a large fleet is long.
         last, new = 0, own
-        for key in keys:
-            if key & skipped:
-                continue
+        for key in named[named % self.stride == 0].tolist():
             shard = shards[key >> SHARD_SHIFT]
             if (old := shard.get(key, 0)) != last:
                 last, new = old, old & others | own
@@ -171,7 +179,7 @@ class PageIndex:
                 self._key_count -= 1
 
     def _make_room(self) -> None:
-        if not (self._unswept or self._left_slots):
+        if not self.is_sweeping:
             self.stride *= 2
             self._read_stride = max(self._read_stride, self.stride)
             for holder in self._holders.values():

@@ -10,13 +10,14 @@ from itertools import count
 from random import Random
 
 from baton.cluster.fingerprint import describe_mismatch
-from baton.proto.cluster_pb2 import ROLE_DECODE, ROLE_PREFILL, STATE_READY, Costs, Fingerprint, Member, Role
+from baton.proto.cluster_pb2 import ROLE_DECODE, ROLE_PREFILL, STATE_READY, Fingerprint, Member, Role
 from baton.router.cache_map import CacheMap, Prefixes
 from baton.router.estimates import estimate, is_faster_in_place, spares_streams
 from baton.router.node_view import NodeLink, NodeView
 from baton.router.policies import new_policy
 from baton.router.pool import Cost, Pool
 from baton.router.prompt_keys import PromptKeys
+from baton.router.speeds import Speeds
 
 # How many nodes each of a pool's orders puts on a shortlist.
 LEADERS = 3
@@ -59,8 +60,7 @@ class Fleet:
         self._turns = count(1)
         # What `NodeView.laps` would be if a role's nodes had gained pages evenly.
         self._even_laps = {ROLE_PREFILL: 0.0, ROLE_DECODE: 0.0}
-        # For the nodes that have measured none: those of a node that has. Until then, only their proportions matter.
-        self._assumed = Costs(row_s=1e-4)
+        self._speeds = Speeds()
         self._page_size = 0
 
     def update(self, member: Member, link: NodeLink) -> bool:
@@ -68,9 +68,7 @@ class Fleet:
         if node := self.nodes.get(member.id):
             node.update(member)
         else:
-            node = self.nodes[member.id] = NodeView(member, link, self._on_load, self._assumed)
-        if node.is_measured:
-            self._assumed.CopyFrom(member.load.costs)
+            node = self.nodes[member.id] = NodeView(member, link, self._on_load, self._speeds)
         standing = member.role, member.state, node.slots
         if (before := self._standing.get(node.id)) == standing:
             return False
@@ -204,7 +202,7 @@ class Fleet:
             self._even_laps[role] += gained_tokens / (self.pool(role).kv_tokens or node.capacity.kv_tokens)
         if not (prefixes.nodes or placement.holder):
             return prefixes.length
-        return estimate(placement.computer, prefixes, placement.held_tokens, placement.computer.speed).new_tokens
+        return estimate(placement.computer, prefixes, placement.held_tokens, placement.computer.usual_speed).new_tokens
 
     def mismatches(self) -> Iterator[str]:
         """Why some ready nodes get no work."""

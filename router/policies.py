@@ -84,12 +84,12 @@ class CacheAware:
         self._lead = lead
 
     def prefill_cost(self, node: NodeView, prefixes: Prefixes, now: float) -> Cost:
-        speed, gained_tokens = node.speed, prefixes.length - prefixes.held_tokens(node)[1]
+        speed, gained_tokens = node.usual_speed, prefixes.length - prefixes.held_tokens(node)[1]
         # What other routers send for the same prefix is computed once.
         queued_tokens = node.queued_tokens + node.presumed_tokens * gained_tokens / prefixes.length
         work_s = estimate(node, prefixes, prefixes.holder_for(node, now)[1], speed).work_s
         eviction_s = max(0.0, REUSED_SHARE + self._lead(node)) * gained_tokens * speed.token_s
-        wait_s = self._blur(node) * queued_tokens * speed.token_s
+        wait_s = self._blur(node) * queued_tokens * node.speed.token_s
         return wait_s + WORK_WEIGHT * (work_s + eviction_s), node.requests, node.laps
 
     def decode_cost(self, node: NodeView, prefixes: Prefixes) -> Cost:

@@ -1,20 +1,15 @@
 """The prompts that this router has just placed, whose pages no node can have announced yet."""
 
-from collections.abc import Iterator, Sequence
+from bisect import bisect_right
+from collections.abc import Sequence
 from itertools import islice
 
 from baton.router.node_view import NodeView
 
 # Of the nodes that are computing one prefix, the latest so many are looked at.
-MAX_NODES = 8
-
-
-def _checkpoints(page_count: int) -> Iterator[int]:
-    """1, 2, ... 16, 18, ... 32, 36, ...: few for a long prompt, and within an eighth of any prefix's length."""
-    pages = 1
-    while pages <= page_count:
-        yield pages
-        pages += 1 << max(0, pages.bit_length() - 4)
+MAX_NODES = 4
+# Counts of pages: 1, 2, ... 16, 18, ... 32, 36, ... They are few, and within an eighth of any prefix's length.
+CHECKPOINTS = (*range(1, 8), *(eighths << doublings for doublings in range(24) for eighths in range(8, 16)))
 
 
 class Promises:
@@ -30,11 +25,13 @@ class Promises:
         return len(self._counts)
 
     def make(self, attempt: int, node: NodeView, keys: Sequence[int]) -> None:
-        chosen = [keys[pages - 1] for pages in _checkpoints(len(keys))]
+        chosen = [keys[pages - 1] for pages in CHECKPOINTS[: bisect_right(CHECKPOINTS, len(keys))]]
         self._open[attempt] = node, chosen
         for key in chosen:
-            counts = self._counts.setdefault(key, {})
-            counts[node] = counts.get(node, 0) + 1
+            if counts := self._counts.get(key):
+                counts[node] = counts.get(node, 0) + 1
+            else:
+                self._counts[key] = {node: 1}
 
     def end(self, attempt: int, is_kept: bool) -> None:
         """Safe to call twice."""
@@ -52,11 +49,18 @@ class Promises:
     def match(self, keys: Sequence[int]) -> dict[NodeView, int]:
         """How many leading pages each node will hold."""
         found: dict[NodeView, int] = {}
-        for pages in _checkpoints(len(keys)):
-            if (counts := self._counts.get(keys[pages - 1])) is None:
-                break
-            for node in islice(reversed(counts), MAX_NODES):
-                found[node] = pages
+        known = bisect_right(
+            CHECKPOINTS, False, key=lambda pages: pages > len(keys) or keys[pages - 1] not in self._counts
+        )
+        size = 0
+        # Whoever has a checkpoint has all before it, so only a larger set has anyone new.
+        for pages in reversed(CHECKPOINTS[:known]):
+            if len(counts := self._counts[keys[pages - 1]]) > size:
+                size = len(counts)
+                for node in islice(reversed(counts), MAX_NODES):
+                    found.setdefault(node, pages)
+                if len(found) >= MAX_NODES:
+                    break
         return found
 
     def _forget(self, node: NodeView, keys: list[int]) -> None:
