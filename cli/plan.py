@@ -14,7 +14,7 @@ from baton.bench.measure import Targets
 from baton.bench.planning.node import NodeFlags
 from baton.bench.planning.profile import Profile, read_profile
 from baton.bench.planning.report import PlanReport
-from baton.bench.planning.sizing import Split, estimate_demand, fewest_nodes, highest_load
+from baton.bench.planning.sizing import Split, estimate_demand, fewest_nodes, highest_auto_load, highest_load
 from baton.bench.planning.traffic import alternating, replayed
 from baton.bench.planning.trials import Trials
 from baton.bench.trace import read_trace, scale_lengths
@@ -41,6 +41,7 @@ HELP = {
     "seed": "Seeds Poisson load.",
     "prefill": "With --decode: simulate just this split, at each load.",
     "decode": "See --prefill.",
+    "auto_roles": "Let the planner switch roles: from --prefill and --decode, or beside the splits of --nodes.",
     "routing_policy": None,
     "local_prefill": None,
     "kv_tokens": "In place of the costs file's.",
@@ -60,6 +61,7 @@ EXCLUDES: dict[str, tuple[str, ...]] = {
     "decode": ("max_nodes",),
 }
 NEEDS: dict[str, list[tuple[str, ...]]] = {
+    "auto_roles": [("nodes", "decode"), ("ttft_target",), ("itl_target",)],
     "prefill": [("decode",)],
     "decode": [("prefill",)],
     "alternate_every": [("request_rate",)],
@@ -120,21 +122,23 @@ def plan(
     level_name, progress = level_flag.replace("_", " "), partial(click.echo, err=True)
     trials = Trials(profile, node_flags, settings.routing_policy, targets, requests_at, level_name, not split, progress)
 
-    question = answer = None
+    question = answer = auto = None
     if split:
         for level in levels:
-            trials.attempt(split, level)
+            trials.attempt(split, level, settings.auto_roles)
     else:
         demand = estimate_demand(profile, requests_at(levels[0]), targets.between_tokens_s)
         with_alone = settings.local_prefill != "never"
         if nodes:
             question, answer = "highest load", highest_load(trials.attempt, nodes, levels[0], demand, with_alone)
+            if settings.auto_roles:
+                auto = highest_auto_load(partial(trials.attempt, auto_roles=True), nodes, levels[0], answer)
         else:
             question, answer = "fewest nodes", fewest_nodes(trials.attempt, levels[0], demand, max_nodes, with_alone)
-    report = PlanReport(profile, targets, level_name, left_out, trials.done, question, answer)
+    report = PlanReport(profile, targets, level_name, left_out, trials.done, question, answer, auto)
     click.echo(_json(report) if settings.json else report.to_text())
     write_files(files, report)
-    if answer and not any(answer):
+    if answer and not (any(answer) or auto):
         context.exit(1)
 
 

@@ -21,7 +21,10 @@ def draw(report: PlanReport) -> Figure:
     tried, first, between = (figure.add_subplot(1, 3, index) for index in (1, 2, 3))
     _tried(tried, report)
     ended = [trial for trial in report.ordered_trials() if trial.outcome.ended == trial.outcome.requests]
-    labels, targets = [f"{trial.split}\n{trial.offered_per_s:.3g}/s" for trial in ended], report.targets
+    labels, targets = (
+        [f"{trial.split if trial.changes is None else 'auto'}\n{trial.offered_per_s:.3g}/s" for trial in ended],
+        report.targets,
+    )
     _latency(first, labels, [trial.outcome.first_token_s for trial in ended], targets.first_token_s)
     _latency(between, labels, [trial.outcome.between_tokens_s for trial in ended], targets.between_tokens_s)
     first.set_title("Time to first token (ms)")
@@ -36,8 +39,11 @@ def _tried(axes: Axes, report: PlanReport) -> None:
         heights = [trial.split.decode if one_load else trial.offered_per_s for trial in trials]
         axes.plot([trial.split.prefill for trial in trials], heights, form, label=label, **style)  # type: ignore[arg-type]
 
-    mark([trial for trial in report.trials if trial.outcome.meets_targets], "o", "met", color="tab:green")
-    mark([trial for trial in report.trials if not trial.outcome.meets_targets], "x", "missed", color="tab:red")
+    fixed = [trial for trial in report.trials if trial.changes is None]
+    if report.auto_roles:
+        axes.axhline(report.auto_roles.offered_per_s, color="tab:blue", linestyle="--", label="--auto-roles")
+    mark([trial for trial in fixed if trial.outcome.meets_targets], "o", "met", color="tab:green")
+    mark([trial for trial in fixed if not trial.outcome.meets_targets], "x", "missed", color="tab:red")
     if report.question and report.answer:
         mark(list(filter(None, report.answer)), "o", report.question, color="black", fillstyle="none", markersize=14)
     axes.set(title="Targets", xlabel="prefill nodes", ylabel="decode nodes" if one_load else "requests/s")

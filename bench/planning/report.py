@@ -24,13 +24,17 @@ class PlanReport:
     # What the answer is the best at, such as "fewest nodes". Neither is there if the split was given.
     question: str | None
     answer: Answer | None
+    # The highest load with --auto-roles, if that was searched for and found.
+    auto_roles: Trial | None = None
 
     @property
     def title(self) -> str:
         return f"A projection for {self.profile.model} on {self.profile.device}"
 
     def ordered_trials(self) -> list[Trial]:
-        return sorted(self.trials, key=lambda trial: (sum(trial.split), trial.split, trial.level))
+        return sorted(
+            self.trials, key=lambda trial: (sum(trial.split), trial.changes is not None, trial.split, trial.level)
+        )
 
     def to_text(self) -> str:
         headings = [
@@ -40,10 +44,13 @@ class PlanReport:
         lines = [f"{self.title}. Times are in ms.", format_table([headings, *map(_row, self.ordered_trials())], 1)]
         if self.left_out:
             lines.append(f"Left out: {self.left_out} of the requests, which are beyond a node's context or pool.")
+        lines += (_changes_text(trial, self.level_name) for trial in self.ordered_trials() if trial.changes)
         if self.answer:
             lines += ["", f"The {self.question} with {self._targets_text()}:"]
             for name, trial in zip(("disaggregated", "not disaggregated"), self.answer, strict=True):
                 lines.append(f"  {name}: {self._choice_text(trial) if trial else 'none that was tried'}")
+            if any(trial.changes is not None for trial in self.trials):
+                lines.append(f"  --auto-roles: {self._auto_text(self.answer.disaggregated)}")
         return "\n".join(lines)
 
     def to_json(self) -> dict[str, Any]:
@@ -57,6 +64,7 @@ class PlanReport:
             "trials": [_trial_json(trial) for trial in self.trials],
             "question": self.question,
             "answer": answer,
+            "auto_roles": self.auto_roles and _trial_json(self.auto_roles),
         }
 
     def _targets_text(self) -> str:
@@ -65,9 +73,20 @@ class PlanReport:
         within = " and ".join(f"{limit_s * 1000:g} ms {name}" for limit_s, name in limits if limit_s)
         return f"{targets.percentile:g}% of requests within {within}"
 
+    def _auto_text(self, fixed: Trial | None) -> str:
+        if (auto := self.auto_roles) is None:
+            return "none that was tried"
+        gain = f", {auto.level / fixed.level:.2f} times the best fixed split's" if fixed else ""
+        return f"at {self.level_name} {auto.level:g} ({auto.offered_per_s:.3g} requests/s){gain}"
+
     def _choice_text(self, trial: Trial) -> str:
         nodes = f"--prefill {trial.split.prefill} --decode {trial.split.decode}"
         return f"{nodes}, at {self.level_name} {trial.level:g} ({trial.offered_per_s:.3g} requests/s)"
+
+
+def _changes_text(trial: Trial, level_name: str) -> str:
+    changes = ", ".join(f"{prefill} at {at_s:.0f} s" for at_s, prefill in trial.changes or ())
+    return f"Prefill nodes with --auto-roles at {level_name} {trial.level:g}: {changes}."
 
 
 def _trial_json(trial: Trial) -> dict[str, Any]:
@@ -77,7 +96,7 @@ def _trial_json(trial: Trial) -> dict[str, Any]:
 
 def _row(trial: Trial) -> list[object]:
     outcome = trial.outcome
-    head = [trial.split, f"{trial.level:g}", f"{trial.offered_per_s:.2f}"]
+    head = [trial.layout, f"{trial.level:g}", f"{trial.offered_per_s:.2f}"]
     if trial.one_cache_tokens is None:
         return [*head, "-", "missed", *"-" * 10]
     summaries = outcome.first_token_s, outcome.between_tokens_s

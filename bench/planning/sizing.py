@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from baton.bench.planning.outcome import Outcome
 from baton.bench.planning.profile import Profile
+from baton.bench.planning.roles import Change
 from baton.bench.search import PRECISION
 from baton.bench.workload import Request
 from baton.cluster.costs import CostModel
@@ -37,6 +38,12 @@ class Trial:
     # Of the hits on those nodes, by "device" and "peer".
     hit_tokens: dict[str, int]
     counts: dict[str, int]
+    # Under --auto-roles, where `split` is only the first.
+    changes: list[Change] | None = None
+
+    @property
+    def layout(self) -> str:
+        return str(self.split) if self.changes is None else f"auto from {self.split}"
 
 
 class Answer(NamedTuple):
@@ -89,6 +96,12 @@ def highest_load(attempt: Attempt, nodes: int, level: float, demand: Demand, wit
         elif (trial := attempt(split, _rounded(best.level * PRECISION))).outcome.meets_targets:
             best = _highest(attempt, split, _rounded(trial.level * PRECISION**4), met=trial)
     return Answer(best, alone)
+
+
+def highest_auto_load(attempt: Attempt, nodes: int, level: float, fixed: Answer) -> Trial | None:
+    """`attempt` switches roles. It starts from even halves, so it is told nothing about the load."""
+    start = max((trial.level for trial in fixed if trial), default=level)
+    return _highest(attempt, Split(nodes // 2, nodes - nodes // 2), start)
 
 
 def _splits(nodes: int, demand: Demand) -> list[Split]:
