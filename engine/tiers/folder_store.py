@@ -44,20 +44,26 @@ class FolderStore:
             raise Miss(self._cause(error)) from error
 
     def write(self, pages: Sequence[tuple[Use, memoryview]]) -> list[str]:
-        outcomes = ["present" if self._holds(use) else "full" for use, _ in pages]
-        new = [index for index, outcome in enumerate(outcomes) if outcome != "present"]
+        """The lock is held while files are made and renamed, but not while they are filled."""
+        outcomes = ["present" if self._holds(use) else "" for use, _ in pages]
+        parts: dict[int, str] = {}
         try:
             self._make_folder()
             with self._ledger.locked():
-                parts = dict(zip(new, self._reserve([pages[index][0] for index in new]), strict=False))
+                self._ledger.make_room(0, used_ns=2**63)  # the limit may be lower than it was
+                for index, (use, _) in enumerate(pages):
+                    if not outcomes[index]:
+                        parts[index] = f"{self._prefix}{use.key.hex()}.{secrets.token_hex(8)}.part"
+                        outcomes[index] = self._reserve(parts[index], use)
             for index, part in parts.items():
-                outcomes[index] = self._fill(part, *pages[index])
+                outcomes[index] = outcomes[index] or self._fill(part, *pages[index])
             with self._ledger.locked():
                 for index, part in parts.items():
                     outcomes[index] = outcomes[index] or self._publish(part, pages[index][0].key)
-                    self._ledger.remove(part)
+                    if outcomes[index]:
+                        self._ledger.remove(part)
         except OSError as error:
-            return [outcome if outcome == "present" else self._cause(error) for outcome in outcomes]
+            return [outcome or self._cause(error) for outcome in outcomes]
         self.held_pages = self._ledger.used_bytes // on_disk(self._file_bytes)
         return outcomes
 
@@ -94,24 +100,21 @@ class FolderStore:
             return False
         return not self.touch([use])
 
-    def _reserve(self, uses: list[Use]) -> list[str]:
-        """Makes an empty file of the full size for each leading page that fits, and returns their names."""
-        parts = []
-        self._ledger.make_room(0, used_ns=2**63)  # the limit may be lower than it was
-        for use in uses:
-            if not self._ledger.make_room(on_disk(self._file_bytes), use.used_ns):
-                break
-            parts.append(f"{self._prefix}{use.key.hex()}.{secrets.token_hex(8)}.part")
-            descriptor = os.open(f"{self._folder}/{parts[-1]}", os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
+    def _reserve(self, part: str, use: Use) -> str:
+        """An empty file of the full size, which other writers then count."""
+        if not self._ledger.make_room(on_disk(self._file_bytes), use.used_ns):
+            return "full"
+        try:
+            descriptor = os.open(f"{self._folder}/{part}", os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
             try:
+                self._ledger.used_bytes += on_disk(0)
                 os.ftruncate(descriptor, self._file_bytes)
-            except OSError:
-                os.unlink(f"{self._folder}/{parts[-1]}")
-                raise
+                self._ledger.used_bytes += on_disk(self._file_bytes) - on_disk(0)
             finally:
                 os.close(descriptor)
-            self._ledger.used_bytes += on_disk(self._file_bytes)
-        return parts
+        except OSError as error:
+            return self._cause(error)
+        return ""
 
     def _fill(self, part: str, use: Use, page: memoryview) -> str:
         try:

@@ -38,6 +38,8 @@ class Ledger:
         # The oldest files at the last count, with their times then. The oldest of all is last.
         self._candidates: list[tuple[int, str]] = []
         self._trusted = False
+        # Under this lock, a count has found no file that is older than this.
+        self._oldest_ns = 0
 
     @contextmanager
     def locked(self) -> Iterator[None]:
@@ -52,6 +54,7 @@ class Ledger:
             if not self._trusted or checksum != xxh3_64_intdigest(record[:8]):
                 self._count(before_ns=0)
                 self._trusted = True
+            self._oldest_ns = 0
             yield
             total = max(0, self.used_bytes).to_bytes(8, "little")
             with suppress(OSError):
@@ -63,9 +66,10 @@ class Ledger:
         """For a file that was last used then. False if only files that were used later could make way."""
         while self.used_bytes + size_bytes > self._limit_bytes:
             if not self._candidates:
+                if used_ns <= self._oldest_ns:
+                    return False
                 self._count(before_ns=used_ns)
-                if not self._candidates:
-                    return self.used_bytes + size_bytes <= self._limit_bytes
+                self._oldest_ns = 0 if self._candidates else used_ns
                 continue
             listed_ns, name = self._candidates[-1]
             if listed_ns >= used_ns:
