@@ -34,7 +34,7 @@ class Settings:
     grpc_port: int = flag(50051, ROUTER, "The router's gRPC port; 0 picks a free one.", min=0, max=65535)
     node_port: int = flag(0, NODE - UP, "The node's gRPC port; 0 picks a free one.", min=0, max=65535)
     bootstrap_port: int = flag(0, NODE - UP, "The node's KV port; 0 picks a free one.", min=0, max=65535)
-    metrics_port: int = flag(0, (ROUTER | NODE) - UP, "Port of /metrics; 0 picks a free one.", min=0, max=65535)
+    metrics_port: int = flag(0, (ROUTER | NODE) - UP, "Port of /metrics and the probes; 0 picks one.", min=0, max=65535)
     cluster: str | None = flag(None, EVERY_PART, "Parts that share this name find each other; 'default' if unset.")
     etcd: str | None = flag(None, EVERY_PART, "URL[,URL] of etcd, for membership in place of the run directory.")
     etcd_ca: str | None = flag(None, EVERY_PART, "PEM file of the CA of an https etcd; gRPC's public roots if unset.")
@@ -43,6 +43,18 @@ class Settings:
     etcd_user: str | None = flag(None, EVERY_PART, "User to log in to etcd as.")
     etcd_password: str | None = flag(None, EVERY_PART, "That user's password.", secret=True)
     log_level: Literal["debug", "info", "warning", "error"] = flag("info", EVERY_PART, "Least level that is logged.")
+    log_format: Literal["text", "json"] = flag("text", EVERY_PART, "One line a record, as text or as a JSON object.")
+    otlp_traces_endpoint: str | None = flag(None, EVERY_PART, "Where to send OpenTelemetry traces; none if unset.")
+    gateway_workers: int = flag(1, GATEWAY, "HTTP worker processes that share the gateway's port.", min=1, max=256)
+    metrics_labels: str | None = flag(None, GATEWAY, "NAME[,NAME]: labels that a request may give its metrics.")
+    metrics_label_values: int = flag(32, GATEWAY, "Most values that each of those labels takes.", min=1, max=10_000)
+    log_requests: bool = flag(False, ROUTER, "Log each request, at --log-requests-level.")
+    log_requests_level: int | None = flag(
+        None, ROUTER, "0: metadata; 1: and parameters; 2, if unset: and text, cut short; 3: everything.", min=0, max=3
+    )
+    dump_requests_folder: str | None = flag(None, ROUTER, "Record each request and its answer here, for baton replay.")
+    dump_requests_size: str | None = flag(None, ROUTER, "Most that those records may take; 1GB if unset.")
+    crash_dump_folder: str | None = flag(None, ROUTER, "On a crash, write the open and recent requests here.")
 
     api_key: str | None = flag(
         None,
