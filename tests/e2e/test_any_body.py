@@ -6,6 +6,7 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
 from baton.cluster.keys import Keys
+from baton.gateway.admin_routes import CALLS
 from baton.gateway.app import Gateway
 from baton.gateway.fields import Fields
 from tests.e2e.calls import body, exact, generate, idle_nodes, post
@@ -89,7 +90,8 @@ def kept_short(path, payload):
 
 def test_no_body_gives_a_5xx_or_harms_a_request_beside_it(tiny_cluster):
     routes = Gateway(None, list, Keys()).app().routes
-    assert {path for path, _ in GOOD} == {route.path for route in routes if "POST" in route.methods}
+    admin_paths = {f"/{name}" for name in CALLS}  # which test_admin.py damages, on a cluster of its own
+    assert {path for path, _ in GOOD} | admin_paths == {route.path for route in routes if "POST" in route.methods}
     send_beside_a_bystander(tiny_cluster, GOOD, 500, bystander_tokens=60)
 
 
