@@ -8,7 +8,7 @@ from typing import Any
 import click
 from click.core import ParameterSource
 
-from baton.cli.doctor_network import check_cluster, check_etcd, check_ports, is_taken
+from baton.cli.doctor_network import check_cluster, check_etcd, check_ports, has_gateway
 from baton.cli.findings import Finding
 from baton.cli.options import options_of, variable_name
 from baton.cli.remote import server_url
@@ -36,7 +36,7 @@ def doctor(context: click.Context, model: str | None, **flags: Any) -> None:
     """
     settings = Settings(model=model or "", **flags)
     names_port = context.get_parameter_source("port") is not ParameterSource.DEFAULT
-    if not (settings.url or model) and names_port and is_taken(settings.host, settings.port):
+    if not (settings.url or model) and names_port and settings.port and has_gateway(settings):
         settings = replace(settings, url=server_url(settings))  # as `baton status --port` finds a cluster
     findings = []
     for finding in _examine(settings):

@@ -20,17 +20,19 @@ from baton.cluster.settings import Settings
 PROMPT_TOKENS = 8192
 SLOW_TRANSFER_S = 1.0
 SLOW_ETCD_S = 0.5
+HEALTH_TIMEOUT_S = 2.0
 CALL_TIMEOUT_S = 40.0
 
 Node = dict[str, Any]
 
 
-def is_taken(host: str, port: int) -> bool:
+def has_gateway(settings: Settings) -> bool:
+    """Whether one answers at --host and --port."""
     try:
-        listen(host, port).close()
-    except StartError:
-        return True
-    return False
+        with connect(server_url(settings), api_key=None) as http:
+            return http.get("/health", timeout=HEALTH_TIMEOUT_S).json() == {"status": "ok"}
+    except (click.ClickException, ValueError):
+        return False
 
 
 def check_ports(settings: Settings) -> Iterator[Finding]:

@@ -30,7 +30,16 @@ class Answer(NamedTuple):
     @classmethod
     def of(cls, result: pb.AdminResult) -> Self:
         cause = pb.AdminResult.Cause.Name(result.cause).removeprefix("CAUSE_").lower() if result.error else ""
-        return cls(result.id, MessageToDict(result.result), result.error, cause)
+        return cls(result.id, _tidied(MessageToDict(result.result)), result.error, cause)
+
+
+def _tidied(value: Any) -> Any:
+    """A protobuf `Struct` loses the order of keys, and makes every number a float."""
+    if isinstance(value, dict):
+        return {key: _tidied(value[key]) for key in sorted(value)}
+    if isinstance(value, list):
+        return list(map(_tidied, value))
+    return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
 class AsyncAdmin:

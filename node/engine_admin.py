@@ -165,7 +165,12 @@ def new_admin(
         model.stepper.dump = TensorDump(folder, settings.debug_tensor_dump_steps)
     new_pacer = partial(Pacer, row_multiple=model.row_multiple) if model.causal else None
     tuning = Tuning(worker.engine.scheduler, capacity, new_pacer)
-    profiler = Profiler(node_id, settings.profile_folder, len(model.pool), model.pool.is_cuda, model.on_step_thread)
+
+    def interrupt(work: Callable[[], None]) -> None:
+        report(EngineReport(progress="starting or ending a profile"))  # which the watchdog allows time for
+        model.on_step_thread(work)
+
+    profiler = Profiler(node_id, settings.profile_folder, len(model.pool), model.pool.is_cuda, interrupt)
     return EngineAdmin(node_id, _public_flags(settings), worker, tuning, profiler, greeter, report, wake)
 
 

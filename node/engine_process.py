@@ -24,6 +24,8 @@ from baton.proto.node_pb2 import EngineCommand, EngineReport
 WATCH_INTERVAL_S = 0.5
 FROZEN_TIMEOUT_S = 2.0
 STALLED_AFTER_S = 30.0
+# A loaded engine that reports `progress` is about to do something slow, and may be silent for this long.
+EXCUSED_S = 60.0
 
 log = logging.getLogger(__name__)
 
@@ -36,7 +38,7 @@ class EngineProcess:
     def __init__(self, settings: Settings, node_id: str, listener: socket.socket, bootstrap_address: str) -> None:
         self._watchdog_timeout_s = settings.watchdog_timeout
         self._loaded = False
-        self._silent_s = 0.0
+        self._silent_s = self._excused_s = 0.0
         self._folder = tempfile.TemporaryDirectory(prefix="baton-node-")
         commands, reports = (f"ipc://{self._folder.name}/{name}" for name in ("commands", "reports"))
         self._context = zmq.asyncio.Context()
@@ -68,6 +70,8 @@ class EngineProcess:
             report = EngineReport.FromString(data)
             if report.start_error:
                 raise StartError(report.start_error)
+            if report.progress and self._loaded:
+                self._excused_s = EXCUSED_S
             self._loaded |= report.HasField("capacity")
             self._silent_s = 0.0
             on_report(report)
@@ -83,7 +87,8 @@ class EngineProcess:
                 raise EngineLost(f"the engine {how}") if self._loaded else StartError(f"the engine {how} while loading")
             self._silent_s += WATCH_INTERVAL_S * self._loaded
             frozen_s = frozen_s + WATCH_INTERVAL_S if process.status() == psutil.STATUS_STOPPED else 0.0
-            if self._silent_s > self._watchdog_timeout_s + 1 or frozen_s > FROZEN_TIMEOUT_S:
+            self._excused_s -= WATCH_INTERVAL_S
+            if (self._silent_s > self._watchdog_timeout_s + 1 and self._excused_s <= 0) or frozen_s > FROZEN_TIMEOUT_S:
                 log.error("watchdog: the step loop has been stuck for %.1f s; its stacks follow", self._silent_s)
                 self._process.send_signal(signal.SIGUSR1)
                 self._process.send_signal(signal.SIGCONT)

@@ -1,8 +1,10 @@
-"""torch.profiler around a node's steps, from the call that starts it to a trace in the profile folder."""
+"""torch's profiler around a node's steps, from the call that starts it to a trace in the profile folder."""
 
+import gzip
 import logging
 import re
 import secrets
+import shutil
 import tempfile
 import time
 from collections.abc import Callable
@@ -11,16 +13,19 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from torch.profiler import ProfilerActivity, profile
+# torch.profiler wraps this one, and first imports torch's compiler, which would stop the steps for seconds.
+from torch.autograd.profiler import profile
 
 from baton.cluster.errors import RequestError
 from baton.proto.admin_pb2 import StartProfile
 
 LONGEST_S = 300.0
-# A trace grows with steps times layers, and several times as fast with Python's stacks.
+# A trace grows with steps times layers: on a CPU, each takes 25 kB of JSON and holds the node up for 1 ms at the end.
 MOST_LAYER_STEPS = 8192
+# Python's stacks make that several times as much.
 STACK_FACTOR = 4
-MOST_STEPS = 1000
+# A profile with no `num_steps` takes this part of the most.
+DEFAULT_DIVISOR = 4
 MAX_PATH_CHARS = 1024
 PREFIX = re.compile(r"(\w[\w.-]{0,63})?", re.ASCII)
 
@@ -71,18 +76,12 @@ class Profiler:
             raise RequestError("it is profiling already; call stop_profile first")
         if self._writing and not self._writing.done():
             raise RequestError("it is still writing the last trace")
-        most_steps = max(
-            1, min(MOST_STEPS, MOST_LAYER_STEPS // self._layers) // (STACK_FACTOR if call.with_stack else 1)
-        )
+        most_steps = MOST_LAYER_STEPS // self._layers // (STACK_FACTOR if call.with_stack else 1)
         if call.num_steps > most_steps:
             raise RequestError(f"num_steps can be at most {most_steps} for this model and these options")
-        profiler = profile(
-            activities=self._activities(call),
-            with_stack=call.with_stack,
-            record_shapes=call.record_shapes,
-            profile_memory="MEM" in call.activities,
-        )
-        recording = _Recording(profiler, self._new_path(call), step + call.start_step, call.num_steps or most_steps)
+        profiler = self._new_profiler(call)
+        steps = call.num_steps or max(1, most_steps // DEFAULT_DIVISOR)
+        recording = _Recording(profiler, self._new_path(call), step + call.start_step, steps)
         self._recording, self._written = recording, None
         if not call.start_step:
             self._begin(recording, now)
@@ -117,7 +116,10 @@ class Profiler:
 
     def _begin(self, recording: _Recording, now: float) -> None:
         try:
-            self._on_step_thread(recording.profiler.start)
+            if self._writing is None:
+                with profile(use_kineto=True):  # its first use must be on the thread that imported torch
+                    pass
+            self._on_step_thread(recording.profiler.__enter__)
         except RuntimeError as error:
             self._recording = None
             raise RequestError(f"torch's profiler cannot start: {error}") from error
@@ -125,18 +127,24 @@ class Profiler:
 
     def _finish(self, recording: _Recording, step: int, stopped_by: str) -> None:
         self._recording = None
-        self._on_step_thread(recording.profiler.stop)
+        self._on_step_thread(lambda: recording.profiler.__exit__(None, None, None))
         outcome = {"steps": step - recording.first_step, "stopped_by": stopped_by}
         self._written = self._writing = self._writer.submit(lambda: _write(recording) | outcome)
 
-    def _activities(self, call: StartProfile) -> list[ProfilerActivity]:
-        names = set(call.activities) or {"CPU", "GPU" if self._on_gpu else "CPU"}
+    def _new_profiler(self, call: StartProfile) -> profile:
+        names = set(call.activities) or {"CPU", "GPU"}
         if others := names - {"CPU", "GPU", "MEM"}:
             raise RequestError(f"activities may hold CPU, GPU and MEM, but not {min(others)[:50]!r}")
         if names == {"GPU"} and not self._on_gpu:
             raise RequestError("activities holds only GPU, and the node computes on a CPU")
-        on_host, on_device = bool(names - {"GPU"}), "GPU" in names and self._on_gpu
-        return [ProfilerActivity.CPU] * on_host + [ProfilerActivity.CUDA] * on_device
+        return profile(
+            use_kineto=True,
+            use_cpu=bool(names - {"GPU"}),
+            use_device="cuda" if "GPU" in names and self._on_gpu else None,
+            profile_memory="MEM" in names,
+            with_stack=call.with_stack,
+            record_shapes=call.record_shapes,
+        )
 
     def _new_path(self, call: StartProfile) -> Path:
         if not PREFIX.fullmatch(call.profile_prefix):
@@ -158,7 +166,12 @@ class Profiler:
 
 def _write(recording: _Recording) -> Json:
     try:
-        recording.profiler.export_chrome_trace(str(recording.path))
+        with tempfile.TemporaryDirectory(dir=recording.path.parent) as folder:
+            plain, packed = Path(folder, "trace.json"), Path(folder, recording.path.name)
+            recording.profiler.export_chrome_trace(str(plain))
+            with plain.open("rb") as source, gzip.open(packed, "wb", compresslevel=1) as target:
+                shutil.copyfileobj(source, target)
+            packed.rename(recording.path)  # so that whoever waits for the file never sees a part of it
         size_bytes = recording.path.stat().st_size
     except (OSError, RuntimeError) as error:
         log.error("cannot write the trace %s: %s", recording.path, error)

@@ -105,7 +105,7 @@ class _Node:
 
     def on_report(self, report: node_pb2.EngineReport) -> None:
         self.service.relay(report)
-        if report.progress:
+        if report.progress and self._member.state == STATE_STARTING:
             self._update(progress=report.progress)
         if report.HasField("capacity") and self._member.state != STATE_STARTING:
             self._update(capacity=report.capacity)
