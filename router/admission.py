@@ -20,6 +20,7 @@ from baton.router.grammar import UntriedGrammar
 from baton.router.intake import Intake, Prepared
 from baton.router.journal import Held, Journal
 from baton.router.limits import Limits
+from baton.router.observers import Observers
 from baton.router.open_request import OpenRequest
 from baton.router.pool import Pool
 from baton.router.sessions import History, Sessions
@@ -53,6 +54,7 @@ class Admission:
     ) -> None:
         self.open: dict[str, OpenRequest] = {}
         self.draining = False
+        self.observers = Observers()
         self.sessions = Sessions(session_timeout_s, dispatcher.close_session)
         self.intake = intake
         self.expects_decode = expects_decode and intake.pooler.generates
@@ -82,7 +84,9 @@ class Admission:
         """Whatever becomes of the request, a refusal too, is an event on `stream`, and then `on_end` gets its tag."""
         message = start.request
         message.rid = message.rid or message.resume.accepted.rid or secrets.token_hex(16)
-        request = OpenRequest(message, start.tag, stream, self._dispatcher, partial(self._forget, on_end))
+        forget = partial(self._forget, on_end)
+        request = OpenRequest(message, start.tag, stream, self._dispatcher, forget, self.observers)
+        self.observers.tell("on_open", request, message)
         try:
             self._admit(request, message)
         except RequestError as error:
@@ -215,7 +219,7 @@ class Admission:
         request.plan_events(message, prepared.job, self.intake, limits.hidden_size, self._report_thread)
         if history:
             self._join_session(request, message, history, choices[0].journal)
-        request.run(prepared.accepted, choices)
+        request.run(message, prepared.accepted, choices)
 
     def _join_session(
         self, request: OpenRequest, message: pb.GenerateRequest, history: History, journal: Journal

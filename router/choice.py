@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import time
 from collections.abc import Callable
 from concurrent.futures import Executor
 from dataclasses import dataclass
@@ -27,6 +28,7 @@ class Common:
     stream: Outgoing[pb.MultiplexResponse]
     token_weight: int = 1
     cached_tokens: int | None = None
+    first_token_at: float | None = None
     # Whether a choice's first event reports on the prompt, and where to write that if it takes long.
     has_report: bool = False
     report_thread: Executor | None = None
@@ -56,7 +58,8 @@ class Choice:
         self.journal = Journal(job, self, *times)
         # Set at the finish.
         self.completion_tokens = 0
-        self._index = index
+        self.finish: pb.Finish | None = None
+        self.index = index
         self._reply = reply
         self._common = common
         self._owner = owner
@@ -92,10 +95,12 @@ class Choice:
             self._finish(event)
 
     def close(self) -> None:
+        self.journal.on_begin = None
         del self.journal  # they refer to each other, and a prompt should not wait for the collector
 
     def _on_first(self, output: Output) -> None:
         common = self._common
+        common.first_token_at = common.first_token_at or time.monotonic()
         if common.cached_tokens is None:
             common.cached_tokens = output.cached_tokens
         if not (common.has_report and output.position == self.journal.job.prompt_length):
@@ -114,7 +119,7 @@ class Choice:
     def _write_first(self, output: Output) -> tuple[pb.GenerateEvent, int]:
         """The event and its size in bytes."""
         common = self._common
-        event = pb.GenerateEvent(tag=common.tag, choice=self._index, cached_tokens=common.cached_tokens)
+        event = pb.GenerateEvent(tag=common.tag, choice=self.index, cached_tokens=common.cached_tokens)
         if self._owner.ended:
             return event, 0
         if common.prompt is not None and not output.HasField("prompt"):
@@ -154,6 +159,7 @@ class Choice:
         self._is_flowing = False
         self.completion_tokens = event.finish.completion_tokens
         event.finish.retractions = self.journal.retractions
+        self.finish = event.finish
         self._owner.on_finish(self)
 
     def _give_up(self, error: BaseException) -> None:
@@ -167,8 +173,8 @@ class Choice:
             self._message = message
             event = self._event = message.events.add()  # keywords would take twice as long
             event.tag = common.tag
-            if self._index:
-                event.choice = self._index
+            if self.index:
+                event.choice = self.index
             if common.cached_tokens:
                 event.cached_tokens = common.cached_tokens
         return self._event

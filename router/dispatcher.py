@@ -185,6 +185,7 @@ class Dispatcher:
         elif failure.cause == Failure.CAUSE_REFUSED:
             self._on_refusal(journal, placement, failure.message, now)
         elif failure.cause == Failure.CAUSE_RETURNED:
+            journal.cause, journal.cause_details = "returned", failure.message
             self._place_again(journal, now)
         else:
             if placement.prefill and placement.prefill.id in self.fleet.nodes:
@@ -195,6 +196,7 @@ class Dispatcher:
         if placement.prefill:
             if placement.prefill.id in self.fleet.nodes:
                 placement.runner.refusals[placement.prefill.id] = reason
+            journal.cause, journal.cause_details = "refused", reason
             self._end_attempt(journal)
             if self._place(journal, now):
                 return
@@ -208,6 +210,7 @@ class Dispatcher:
             self._fail(journal, RequestError(message, code=pb.ERROR_CODE_INTERNAL))
         else:
             self.counts["failovers"] += 1
+            journal.cause, journal.cause_details = "failover", reason
             self._place_again(journal, now)
 
     def _move_away(self, node: NodeView, now: float) -> None:
@@ -245,6 +248,7 @@ class Dispatcher:
         if not journal.is_moving and (node is journal.attempt.placement.computer or node.id == journal.home_id):
             journal.borrow_from(node, is_moving=True)
         self.counts["moves"] += 1
+        journal.cause, journal.cause_details = "move", f"it left {node.id}"
         self._place_again(journal, now)
 
     def _journals_on(self, node: NodeView) -> list[Journal]:

@@ -1,6 +1,7 @@
 """A request's history, which is all that any node needs to continue it."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
@@ -83,6 +84,10 @@ class Journal:
         self.last_placement: Placement | None = None
         # For each attempt that failed since the request last made progress, the node that failed it.
         self.culprits: list[str] = []
+        # Why the latest attempt was needed ("new", "failover", "move", "returned" or "refused"), and any details.
+        self.cause, self.cause_details = "new", ""
+        # Sees each attempt's job before it is sent.
+        self.on_begin: Callable[[Job], None] | None = None
         self._earlier_retractions = self._attempt_retractions = 0
 
     @property
@@ -111,6 +116,8 @@ class Journal:
             job.holder.id = placement.holder.id
             job.holder.bootstrap_address = placement.holder.capacity.bootstrap_address
             job.held_tokens = placement.held_tokens
+        if self.on_begin:
+            self.on_begin(job)
         return job
 
     def borrow_from(self, lender: NodeView | None, is_moving: bool = False) -> None:

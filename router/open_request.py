@@ -14,6 +14,7 @@ from baton.router.choice import Choice, Common
 from baton.router.dispatcher import Dispatcher
 from baton.router.intake import Intake, Prepared
 from baton.router.job_sizes import report_bytes
+from baton.router.observers import Observers
 from baton.router.reply import Reply
 from baton.router.sampling import choice_seed
 
@@ -33,10 +34,15 @@ class OpenRequest:
         stream: Outgoing[pb.MultiplexResponse],
         dispatcher: Dispatcher,
         on_end: Callable[["OpenRequest"], None],
+        observers: Observers | None = None,
     ) -> None:
         self.rid = request.rid
         self.tag = tag
+        self.arrived = time.monotonic()
         self.ended = False
+        # At the end: its last choice's finish reason or its error's code, in lower case, or else this.
+        self.outcome = "cancelled"
+        self.error: RequestError | None = None
         self.accepted = pb.Accepted(rid=request.rid)
         self.generates = not wants_no_token(request)
         # Those that have not finished.
@@ -44,6 +50,7 @@ class OpenRequest:
         self._keep: tuple[int, Callable[[list[int] | None], None]] | None = None
         self._dispatcher = dispatcher
         self._on_end = on_end
+        self._observers = observers or Observers()
         self._announced = False
         self._common = Common(tag, stream)
         self._resumed: dict[int, pb.Resume.Choice] = {}
@@ -54,6 +61,14 @@ class OpenRequest:
             if resume.cached_tokens or resume.output_ids or any(each.output_ids for each in choices):
                 self._common.cached_tokens = resume.cached_tokens
         self.indices = list(self._resumed) or range(request.sampling_params.n or 1)
+
+    @property
+    def first_token_at(self) -> float | None:
+        return self._common.first_token_at
+
+    @property
+    def cached_tokens(self) -> int:
+        return self._common.cached_tokens or 0
 
     def build_choices(
         self, request: pb.GenerateRequest, prepared: Prepared, intake: Intake, times: tuple[float, float]
@@ -93,8 +108,11 @@ class OpenRequest:
         """At the end, `keep` gets the prompt and reply from `start` on, or None if the request did not finish."""
         self._keep = start, keep
 
-    def run(self, accepted: pb.Accepted, choices: list[Choice]) -> None:
+    def run(self, message: pb.GenerateRequest, accepted: pb.Accepted, choices: list[Choice]) -> None:
         self.accepted, self.choices = accepted, dict.fromkeys(choices)
+        self._observers.tell("on_run", self, message)
+        for choice in choices if self._observers else ():
+            choice.journal.on_begin = partial(self._observers.tell, "on_attempt", self, choice)
         self._dispatcher.submit_choices([choice.journal for choice in choices], time.monotonic())
 
     def on_placed(self) -> None:
@@ -111,13 +129,17 @@ class OpenRequest:
         if self._keep:
             (start, keep), self._keep = self._keep, None
             keep(journal.job.tokens[start : journal.job.prompt_length + choice.completion_tokens])
+        self._observers.tell("on_finish", self, choice)
         choice.close()
         if not self.choices:
+            assert choice.finish is not None
+            self.outcome = pb.FinishReason.Name(choice.finish.reason).removeprefix("FINISH_REASON_").lower()
             self.end()
 
     def on_error(self, error: RequestError) -> None:
         if not self.ended:
             self._common.stream.message().events.add(tag=self.tag, error=error.to_proto())
+            self.error, self.outcome = error, pb.ErrorCode.Name(error.code).removeprefix("ERROR_CODE_").lower()
             self.end()
 
     def abort(self) -> None:
@@ -128,6 +150,7 @@ class OpenRequest:
             for index in self.indices:
                 finish = pb.Finish(reason=pb.FINISH_REASON_ABORT)
                 self._common.stream.message().events.add(tag=self.tag, choice=index, finish=finish)
+            self.outcome = "abort"
             self.end()
             return
         self._dispatcher.cancel(next(iter(self.choices)).journal)
@@ -139,6 +162,7 @@ class OpenRequest:
         if self.ended:
             return
         self.ended = True
+        self._observers.tell("on_end", self)
         if self.choices:
             self._dispatcher.cancel(next(iter(self.choices)).journal)
             while self.choices:
