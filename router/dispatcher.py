@@ -130,8 +130,11 @@ class Dispatcher:
         if self.fleet.update(member, link):
             for mismatch in self.fleet.mismatches() if member.state == STATE_READY else ():
                 log.warning("%s", mismatch)
-            if member.role == ROLE_PREFILL and (node := self.fleet.nodes[member.id]).attempts:
+            node = self.fleet.nodes[member.id]
+            if member.role == ROLE_PREFILL and node.attempts:
                 self._switched[node] = None
+            elif member.state == STATE_READY:
+                self._move_prompts(node, now)
             self._reconsider(now)
 
     def _on_output(self, journal: Journal, output: Output, node_id: str, now: float) -> None:
@@ -241,6 +244,13 @@ class Dispatcher:
             if placement and placement.runner.has_room(len(journal.job.tokens)):
                 self._move(journal, node, now)
         return bool(streams)
+
+    def _move_prompts(self, node: NodeView, now: float) -> None:
+        """Off a former prefill node. Among its new streams they would crawl, and hold up all that came after them."""
+        for journal in self._journals_on(node):
+            attempt = journal.attempt
+            if attempt and attempt.placement.prefill is node and len(journal.job.tokens) == attempt.start_length:
+                self._move(journal, node, now)
 
     def _move(self, journal: Journal, node: NodeView, now: float) -> None:
         assert journal.attempt is not None

@@ -84,6 +84,18 @@ def test_a_burst_spreads_before_any_report_arrives(dispatcher):
     assert sum(job.prefill.id == "p1" for node in nodes for job in node.jobs) == 4
 
 
+def test_prompts_that_a_former_prefill_node_has_not_finished_go_to_another(dispatcher):
+    former, decode = FakeNode(dispatcher, "p1"), FakeNode(dispatcher, "d")
+    Caller(dispatcher), Caller(dispatcher)
+    finished, waiting = decode.jobs
+    former.emit(finished, 3)
+    FakeNode(dispatcher, "p2")
+    former.member.role = ROLE_DECODE
+    former.say(member=former.member)
+    assert decode.cancels == [waiting.attempt]
+    assert [job.prefill.id for job in (*decode.jobs[2:], *former.jobs)] == ["p2"]
+
+
 def test_one_token_is_asked_of_the_prefill_node_alone(dispatcher):
     prefill, decode = FakeNode(dispatcher, "p"), FakeNode(dispatcher, "d")
     Caller(dispatcher, new_tokens=1)
