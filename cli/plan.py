@@ -24,6 +24,7 @@ from baton.cli.options import options_of
 from baton.cluster.settings import Settings
 
 MAX_NODES = 1000
+MAX_PAGES = 1 << 25
 # A simulation's time goes by the number of pages, so they are as large as leaves a pool this many.
 LEAST_PAGES = 1024
 LARGEST_PAGE_TOKENS = 256
@@ -115,6 +116,8 @@ def plan(
     traces, left_out = _traces(trace_files, settings, profile)
     targets = _targets(settings)
     node_flags = NodeFlags(_page_size(settings, profile, traces), targets.between_tokens_s, settings.local_prefill)
+    if (sum(split) if split else nodes or max_nodes) * (profile.kv_tokens // node_flags.page_size) > MAX_PAGES:
+        raise click.UsageError(f"the nodes would have more than {MAX_PAGES} pages in all; raise --page-size")
     requests_at: Callable[[float], list[Request]] = partial(replayed, traces[0])
     if settings.request_rate is not None:
         duration_s = settings.duration or alternate_every * len(traces)

@@ -37,11 +37,14 @@ class PlanReport:
         )
 
     def to_text(self) -> str:
-        headings = [
+        headings: list[object] = [
             *("prefill + decode", self.level_name, "offered/s", "good", "targets", "requests/s", "tokens/s"),
             *("first p50", "p90", "p99", "between p50", "p90", "p99", "cached", "one cache"),
         ]
-        lines = [f"{self.title}. Times are in ms.", format_table([headings, *map(_row, self.ordered_trials())], 1)]
+        rows = [headings, *map(_row, self.ordered_trials())]
+        if not (self.targets.first_token_s or self.targets.between_tokens_s):
+            rows = [[*row[:3], *row[5:]] for row in rows]
+        lines = [f"{self.title}. Times are in ms.", format_table(rows, text_columns=1)]
         if self.left_out:
             lines.append(f"Left out: {self.left_out} of the requests, which are beyond a node's context or pool.")
         lines += (_changes_text(trial, self.level_name) for trial in self.ordered_trials() if trial.changes)

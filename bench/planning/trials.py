@@ -41,7 +41,8 @@ class Trials:
         with tqdm(total=len(requests), desc=label, unit=" requests", leave=False, disable=None) as bar:
             simulation.every(PROGRESS_INTERVAL_S, lambda _: bar.update(len(simulation.tally.served) - bar.n))
             outcome = simulation.run(self.stop_once_missed)
-        self.progress(f"{label} {'met' if outcome.meets_targets else 'missed'} the targets")
+        verdict = "met the targets" if outcome.meets_targets else "missed the targets"
+        self.progress(f"{label}: {verdict if self.targets.first_token_s or self.targets.between_tokens_s else 'done'}")
 
         takers = list(simulation.nodes.values())[: split.prefill or split.decode]
         hits: Counter[str] = Counter()
