@@ -61,8 +61,7 @@ class StepCost:
         return float(sum(map(mul, self._weights, work)))
 
     def observe(self, work: Work, duration_s: float) -> None:
-        if self.knows(work):
-            predicted_s = self.predict_s(work)
+        if self.knows(work) and (predicted_s := self.predict_s(work)):
             duration_s = min(max(duration_s, predicted_s / MOST_SURPRISE), predicted_s * MOST_SURPRISE)
         self._sums[work.mixed].add(work, duration_s)
         self._fit()

@@ -8,12 +8,15 @@ from baton.bootstrap.room import Delivery, LinkDown, close_frame, layers_of
 from baton.engine.core.pacing import Pacer
 from baton.engine.core.page_pool import PagePool
 from baton.engine.core.scheduler import Scheduler
+from baton.engine.core.step_meter import StepMeter
 from baton.engine.engine import Engine
+from baton.engine.tiers.tiers import Tiers
 from baton.node.worker import Worker
-from baton.proto.cluster_pb2 import STATE_DRAINING, STATE_READY, Capacity, Fingerprint, Member
+from baton.proto.cluster_pb2 import STATE_DRAINING, STATE_READY, Capacity, Costs, Fingerprint, Member
 from baton.proto.node_pb2 import EngineCommand, Failure, NodeFrame, RouterFrame
 from baton.router.dispatcher import Dispatcher
 from baton.router.placement import Fleet
+from tests.engine.tiers.fakes import FakeMover
 from tests.simulation.model import FakeRunner
 
 CONTEXT_LENGTH = 48
@@ -39,7 +42,13 @@ class Node:
         self.landings = Landings()
         # Some nodes know only whole pages, as in a rolling upgrade.
         engine, layers = Engine(self.scheduler, self.runner), world.layers if rng.random() < 0.85 else 0
-        self.worker = Worker(engine, CONTEXT_LENGTH, self.leases, self.landings, self.dial, layers)
+        self.mover = FakeMover(self.runner, world.store, lambda: "corrupt" if world.misbehaves(0.05) else "")
+        self.tiers = self._new_tiers() if not world.calm and rng.random() < 0.4 else None
+        # Learning costs is slow, so few nodes do.
+        meter = StepMeter(None if rng.random() < 0.1 else Costs(decode_step_s=0.01, mixed_step_s=0.01, row_s=1e-4))
+        self.worker = Worker(
+            engine, CONTEXT_LENGTH, self.leases, self.landings, self.dial, layers, meter=meter, tiers=self.tiers
+        )
         capacity = Capacity(
             fingerprint=Fingerprint(model="model", page_size=page_size),
             context_length=CONTEXT_LENGTH,
@@ -56,6 +65,14 @@ class Node:
         self.inbox = []
         self._step_due = False
         self._tick_due = False
+        self._busy_lanes = set()
+
+    def _new_tiers(self):
+        host_pages, buffer_pages = self.world.rng.choice([(3, 0), (40, 0), (0, 8), (10, 4)])
+        store = self.mover if buffer_pages else None
+        return Tiers(
+            self.scheduler, None, self.mover, host_pages, store, buffer_pages, lambda: int(self.world.now * 1e9)
+        )
 
     def later(self, delay_s, action):
         """Whatever happens on a node waits while it is frozen, and never happens once it is dead."""
@@ -108,6 +125,11 @@ class Node:
         self.scheduler.pool.check(self.held_pages())
         if any(plan.stored for plan, _ in self.runner.steps):
             self._run_layers()
+        if self.tiers:
+            self.tiers.check()
+            for lane in [lane for lane, work in self.mover.lanes.items() if work and lane not in self._busy_lanes]:
+                self._busy_lanes.add(lane)
+                self.later(self.world.delay_s(), partial(self._run_lane, lane))
 
         report = self.worker.take_report()
         self.member.load.CopyFrom(self.worker.load())
@@ -120,6 +142,11 @@ class Node:
         elif self._rooms() and not self._tick_due:
             self._tick_due = True
             self.later(10.0, self._tick)
+
+    def _run_lane(self, lane):
+        self._busy_lanes.remove(lane)
+        self.mover.run(lane)
+        self.wake()
 
     def _run_layers(self):
         """The device goes on between the loop's steps, so layers leave, and faults strike, in the middle of one."""

@@ -22,7 +22,7 @@ def test_no_fault_leaks_a_page_strands_a_request_or_changes_an_answer():
         assert tally[happening] > 100
     for consequence in ("failovers", "moves", "retractions", "local_prefills", "received", "layer_frames"):
         assert tally[consequence] > 50
-    assert min(tally["fetched"], tally["failed_fetches"], tally["chosen_local_prefills"]) > 10
+    assert min(tally["fetched"], tally["failed_fetches"], tally["host"], tally["store"]) > 10
     assert min(tally["several"], tally["no_token"]) > 300
 
 

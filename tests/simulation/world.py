@@ -28,6 +28,8 @@ class World:
         self.layers = rng.choice([1, 2, 3])
         self.fallback = not calm and rng.random() < 0.5
         self.tally = Counter()
+        # The nodes that have a store share this one.
+        self.store = {}
         self.nodes, self.routers, self.connections = {}, [], []
         self._events, self._order = [], itertools.count()
         self._mishaps_left = 0 if calm else rng.choice([0, 3, 10])
@@ -84,6 +86,7 @@ class World:
         self._check()
         for node in self.nodes.values():
             self.tally.update(retractions=node.member.load.retractions, received=node.member.load.kv_tokens_received)
+            self.tally.update({tier: node.member.load.tiers[tier].hit_tokens for tier in ("host", "store")})
             peer = node.member.load.tiers["peer"]
             self.tally.update(fetched=peer.hit_tokens, failed_fetches=sum(peer.misses.values()))
         for router in self.routers:
