@@ -116,6 +116,7 @@ def _check(command: str, settings: Settings) -> None:
     from baton.cluster.secret import cluster_secret
     from baton.cluster.tls import check_https, mutual_tls
     from baton.engine.tiers.flags import check_tier_flags
+    from baton.gateway.labels import label_names
     from baton.router.role_flags import role_targets_s
 
     if command != "gateway" and not settings.model:
@@ -134,6 +135,7 @@ def _check(command: str, settings: Settings) -> None:
     check_https(settings)
     check_membership(settings)
     role_targets_s(settings)
+    label_names(settings.metrics_labels)
     check_tier_flags(settings.kv_host_tokens, settings.kv_store, settings.kv_store_size, settings.page_size)
     # A variable or a file may be meant for the nodes.
     source = click.get_current_context().get_parameter_source("itl_target")

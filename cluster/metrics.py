@@ -1,12 +1,47 @@
-"""`/metrics` for processes that have no HTTP server of their own."""
+"""What the roles' metrics share, and `/metrics` for processes that have no HTTP server of their own."""
 
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from itertools import accumulate, product
 
 from prometheus_client import CollectorRegistry, make_wsgi_app, start_http_server
+from prometheus_client.core import GaugeMetricFamily
 
 from baton.cluster.addresses import join_address
 from baton.cluster.errors import StartError
+from baton.cluster.membership import role_name
 from baton.cluster.probes import Probes
+from baton.proto.cluster_pb2 import Member, Role, State
+
+LATENCY_BUCKETS_S = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 150, 600)
+TOKEN_BUCKETS_S = (0.002, 0.004, 0.006, 0.008, 0.01, 0.015, 0.02, 0.03, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10)
+FINISHES = ("stop", "length", "abort")
+ERRORS = (
+    "invalid_request",
+    "context_length_exceeded",
+    "duplicate_request",
+    "model_not_found",
+    "session_not_found",
+    "unauthenticated",
+    "forbidden",
+    "overloaded",
+    "unavailable",
+    "deadline_exceeded",
+    "internal",
+)
+
+
+def members_gauge(members: Iterable[Member]) -> GaugeMetricFamily:
+    counts = Counter((member.role, member.state) for member in members)
+    family = GaugeMetricFamily("baton_members", "The members that this process sees.", labels=["role", "state"])
+    for role, state in product(Role.values()[1:], State.values()[1:]):
+        family.add_metric([role_name(role), State.Name(state).removeprefix("STATE_").lower()], counts[role, state])
+    return family
+
+
+def cumulative(bounds: Sequence[float], counts: Iterable[float]) -> list[tuple[str, float]]:
+    """A histogram's buckets, from a count for each bound and one for what is beyond them."""
+    return list(zip([*(str(float(bound)) for bound in bounds), "+Inf"], accumulate(counts), strict=True))
 
 
 def serve_metrics(host: str, port: int, registry: CollectorRegistry, is_ready: Callable[[], bool] | None = None) -> int:

@@ -1,5 +1,6 @@
 """The routes."""
 
+import asyncio
 from collections.abc import Callable, Iterable
 
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
@@ -25,14 +26,17 @@ from baton.proto.cluster_pb2 import ROLE_DECODE, ROLE_PREFILL, ROLE_ROUTER, Memb
 class Gateway:
     """`members` returns the last known view of membership."""
 
-    def __init__(self, client: Client, members: Callable[[], Iterable[Member]], keys: Keys) -> None:
+    def __init__(
+        self, client: Client, members: Callable[[], Iterable[Member]], keys: Keys, metrics: Metrics | None = None
+    ) -> None:
         self._keys = keys
         self._client = client
         self._members = members
-        self._metrics = Metrics()
+        self._metrics = metrics or Metrics(members)
+        self.generations = Generations(client, self._metrics)
 
     def app(self) -> Starlette:
-        generations = Generations(self._client, self._metrics)
+        generations = self.generations
         routes = [
             generations.route("/v1/chat/completions", chat.translate),
             generations.route("/v1/completions", completions.translate),
@@ -52,7 +56,7 @@ class Gateway:
             Route("/metrics", self.metrics),
             Route("/metrics/targets", self.metrics_targets),
         ]
-        middleware = [Middleware(RequireKey, self._keys)] if self._keys.api_key else []
+        middleware = [Middleware(RequireKey, self._keys, self._metrics.count_wrong_key)] if self._keys.api_key else []
         failures = (RequestError, HTTPException, ClientDisconnect, Exception)
         app = Starlette(
             routes=routes, middleware=middleware, exception_handlers=dict.fromkeys(failures, handle_exception)
@@ -93,7 +97,8 @@ class Gateway:
         return json_response({"status": "ready"})
 
     async def metrics(self, request: Request) -> Response:
-        return Response(generate_latest(self._metrics.registry), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+        text = await asyncio.to_thread(generate_latest, self._metrics.registry)
+        return Response(text, media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
     async def metrics_targets(self, request: Request) -> Response:
         return json_response(views.targets_view(self._members()))

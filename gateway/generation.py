@@ -1,13 +1,13 @@
 """One generation over HTTP: the status waits for the router's verdict, and a disconnect cancels it."""
 
 import asyncio
-import time
 from collections.abc import Awaitable, Callable
 from contextlib import aclosing
 from itertools import accumulate
 from typing import Any
 
-from starlette.requests import Request
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
@@ -17,8 +17,9 @@ from baton.cluster.errors import RequestError
 from baton.gateway.batch import Batch
 from baton.gateway.body import decode_json, read_body
 from baton.gateway.errors import code_name, error_object, error_response, in_callers_terms, json_response
+from baton.gateway.meter import Meter
 from baton.gateway.metrics import Metrics
-from baton.gateway.reply import FINISH_REASONS, Call
+from baton.gateway.reply import Call
 from baton.proto import inference_pb2 as pb
 
 STREAM_HEADERS = (
@@ -34,66 +35,70 @@ class Generations:
     """Makes the routes that generate, and knows their open batches."""
 
     def __init__(self, client: Client, metrics: Metrics) -> None:
+        # With several workers, this asks them all.
+        self.abort_batches_everywhere: Callable[[str | None], Awaitable[int]] = self.abort_batches
         self._client = client
         self._metrics = metrics
         self._batches: set[Batch] = set()
 
     def route(self, path: str, translate: Callable[[Any], Call]) -> Route:
         """`translate` takes the body's JSON."""
+        number = self._metrics.add_route(path)
 
         def read(body: bytes) -> Call:
             return translate(decode_json(body))
 
         async def endpoint(request: Request) -> Response:
+            meter = self._metrics.meter(number, request)
             try:
                 body = await read_body(request)
                 call = read(body) if len(body) <= INLINE_BYTES else await asyncio.to_thread(read, body)
-            except RequestError as error:
-                self._metrics.requests.labels(path, code_name(error)).inc()
+            except Exception as error:
+                meter.end(_outcome_of(error))
                 raise
-            return Generation(call, self._client, self._metrics, path, self._batches)
+            return Generation(call, self._client, meter, self._batches)
 
         return Route(path, endpoint, methods=["POST"])
 
     async def abort(self, rid: str) -> int:
         """Ends the batch or the request with this id. Returns how many requests that was."""
-        return sum(batch.abort() for batch in self._batches if batch.rid == rid) or await self._client.abort(rid)
+        return await self.abort_batches_everywhere(rid) or await self._client.abort(rid)
 
     async def abort_all(self, admin_key: str) -> int:
-        return sum(batch.abort_waiting() for batch in self._batches) + await self._client.abort_all(admin_key)
+        return await self.abort_batches_everywhere(None) + await self._client.abort_all(admin_key)
+
+    async def abort_batches(self, rid: str | None) -> int:
+        """What only this process knows of: a batch by its id, or with None every request that has yet to start."""
+        if rid is None:
+            return sum(batch.abort_waiting() for batch in self._batches)
+        return sum(batch.abort() for batch in self._batches if batch.rid == rid)
 
 
 class Generation(Response):
-    def __init__(self, call: Call, client: Client, metrics: Metrics, route: str, open_batches: set[Batch]) -> None:
+    def __init__(self, call: Call, client: Client, meter: Meter, open_batches: set[Batch]) -> None:
         self._call = call
         self._batch = Batch(client, call.requests, call.batch_rid)
         self._open_batches = open_batches
-        self._metrics = metrics
-        self._route = route
-        self._outcome = "disconnected"
-        self._started_at = time.monotonic()
-        ranges = self._batch.ranges
-        self._unfinished = ranges[-1].stop
-        # A prompt counts once, with its first choice.
-        self._prompt_tokens = {choices.start: 0 for choices in ranges}
-        self._first_token_at: dict[int, float] = {}
+        self._meter = meter
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        self._metrics.open_requests.inc()
+        self._meter.open(self._batch.ranges)
         if self._call.rest_of_batch or self._call.batch_rid:
             self._open_batches.add(self._batch)
         try:
             await _until_disconnect(self._answer(scope, receive, send), receive)
+        except Exception as error:
+            self._meter.outcome = _outcome_of(error)
+            raise
         finally:
             self._open_batches.discard(self._batch)
-            self._metrics.open_requests.dec()
-            self._metrics.requests.labels(self._route, self._outcome).inc()
+            self._meter.close()
 
     async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
             if self._call.stream:
                 return await self._stream(send)
-            events = await self._batch.whole(self._observe)
+            events = await self._batch.whole(self._meter.observe)
             response = await asyncio.to_thread(self._whole, events) if _are_large(events) else self._whole(events)
         except RequestError as error:
             response = error_response(self._failed(error))
@@ -103,16 +108,16 @@ class Generation(Response):
         return json_response(self._call.reply.whole(*events))
 
     async def _stream(self, send: Send) -> None:
-        reply = self._call.reply
+        reply, meter = self._call.reply, self._meter
         async with aclosing(self._batch.stream()) as events:
             event = await anext(events)
             await send({"type": "http.response.start", "status": 200, "headers": STREAM_HEADERS})
             try:
                 while True:
-                    frames = reply.middle_frames if self._observe(event) else reply.frames
+                    frames = reply.middle_frames if meter.observe(event) else reply.frames
                     is_large = event.HasField("prompt") and _are_large([event])
                     body = await asyncio.to_thread(frames, event) if is_large else frames(event)
-                    if not self._unfinished:
+                    if not meter.unfinished:
                         break
                     if body:
                         await send({"type": "http.response.body", "body": body, "more_body": True})
@@ -123,37 +128,16 @@ class Generation(Response):
         await send({"type": "http.response.body", "body": body})
 
     def _failed(self, error: RequestError) -> RequestError:
-        self._outcome = code_name(error)
+        self._meter.outcome = code_name(error)
         return in_callers_terms(error, self._call.names)
 
-    def _observe(self, event: pb.GenerateEvent) -> bool:
-        """Keeps the metrics. True for an event that is neither its choice's first nor its last."""
-        is_first = event.choice not in self._first_token_at and self._observe_start(event)
-        if event.HasField("finish"):
-            self._observe_finish(event)
-            return False
-        return not is_first
 
-    def _observe_start(self, event: pb.GenerateEvent) -> bool:
-        if event.token_ids:
-            now = self._first_token_at[event.choice] = time.monotonic()
-            self._metrics.first_token_s.observe(now - self._started_at)
-        if event.choice in self._prompt_tokens:
-            self._prompt_tokens[event.choice] += event.accepted.prompt_tokens
-        return event.HasField("accepted")
-
-    def _observe_finish(self, event: pb.GenerateEvent) -> None:
-        metrics, now, tokens = self._metrics, time.monotonic(), event.finish.completion_tokens
-        self._unfinished -= 1
-        if not self._unfinished:
-            self._outcome = FINISH_REASONS[event.finish.reason]
-            metrics.duration_s.observe(now - self._started_at)
-        if tokens > 1 and event.choice in self._first_token_at:
-            metrics.per_token_s.observe((now - self._first_token_at[event.choice]) / (tokens - 1))
-        if event.choice in self._prompt_tokens:
-            metrics.prompt_tokens.inc(self._prompt_tokens[event.choice])
-            metrics.cached_tokens.inc(event.cached_tokens)
-        metrics.completion_tokens.inc(tokens)
+def _outcome_of(error: Exception) -> str:
+    if isinstance(error, RequestError):
+        return code_name(error)
+    if isinstance(error, HTTPException):
+        return "invalid_request"
+    return "disconnected" if isinstance(error, ClientDisconnect) else "internal"
 
 
 async def _until_disconnect(work: Awaitable[None], receive: Receive) -> None:
