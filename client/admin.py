@@ -113,8 +113,18 @@ class AsyncAdmin:
     async def slow_down(self, nodes: Ids = None, *, forward_sleep_time: float | None) -> list[Answer]:
         return await self._call(nodes, slow_down=pb.SlowDown(forward_sleep_time=forward_sleep_time))
 
-    async def configure_logging(self, ids: Ids = None, *, log_level: str | None = None) -> list[Answer]:
-        return await self._call(ids, configure_logging=pb.ConfigureLogging(log_level=log_level))
+    async def configure_logging(
+        self,
+        ids: Ids = None,
+        *,
+        log_level: str | None = None,
+        log_requests: bool | None = None,
+        log_requests_level: int | None = None,
+    ) -> list[Answer]:
+        call = pb.ConfigureLogging(
+            log_level=log_level, log_requests=log_requests, log_requests_level=log_requests_level
+        )
+        return await self._call(ids, configure_logging=call)
 
     async def measure_bandwidth(self, nodes: Ids = None, *, source: str) -> list[Answer]:
         return await self._call(nodes, measure_bandwidth=pb.MeasureBandwidth(source=source))

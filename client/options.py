@@ -42,6 +42,7 @@ class Options(TypedDict, total=False):
     custom_params: Json
 
     rid: str
+    traceparent: str
     cache_salt: str
     priority: int
     suffix: str

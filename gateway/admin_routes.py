@@ -79,6 +79,8 @@ class SlowDown(Call):
 
 class ConfigureLogging(Call):
     log_level: Name | None = None
+    log_requests: bool | None = None
+    log_requests_level: Count | None = None
 
     def message(self) -> Json:
         return super().message() | {"log_level": self.log_level and self.log_level.lower()}

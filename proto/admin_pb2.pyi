@@ -82,10 +82,14 @@ class SlowDown(_message.Message):
     def __init__(self, forward_sleep_time: _Optional[float] = ...) -> None: ...
 
 class ConfigureLogging(_message.Message):
-    __slots__ = ("log_level",)
+    __slots__ = ("log_level", "log_requests", "log_requests_level")
     LOG_LEVEL_FIELD_NUMBER: _ClassVar[int]
+    LOG_REQUESTS_FIELD_NUMBER: _ClassVar[int]
+    LOG_REQUESTS_LEVEL_FIELD_NUMBER: _ClassVar[int]
     log_level: str
-    def __init__(self, log_level: _Optional[str] = ...) -> None: ...
+    log_requests: bool
+    log_requests_level: int
+    def __init__(self, log_level: _Optional[str] = ..., log_requests: _Optional[bool] = ..., log_requests_level: _Optional[int] = ...) -> None: ...
 
 class MeasureBandwidth(_message.Message):
     __slots__ = ("source", "source_address")

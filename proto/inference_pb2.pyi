@@ -62,7 +62,7 @@ ERROR_CODE_DRAINING: ErrorCode
 ERROR_CODE_SESSION_NOT_FOUND: ErrorCode
 
 class GenerateRequest(_message.Message):
-    __slots__ = ("rid", "model", "text", "chat", "input_ids", "input_embeds", "pair", "sampling_params", "return_logprob", "top_logprobs_num", "cache_salt", "priority", "resume", "suffix", "logprob_start_len", "token_ids_logprob", "return_entropy", "return_hidden_states", "echo", "session_params", "embed", "score", "classify")
+    __slots__ = ("rid", "model", "text", "chat", "input_ids", "input_embeds", "pair", "sampling_params", "return_logprob", "top_logprobs_num", "cache_salt", "priority", "resume", "suffix", "logprob_start_len", "token_ids_logprob", "return_entropy", "return_hidden_states", "echo", "session_params", "embed", "score", "classify", "traceparent")
     RID_FIELD_NUMBER: _ClassVar[int]
     MODEL_FIELD_NUMBER: _ClassVar[int]
     TEXT_FIELD_NUMBER: _ClassVar[int]
@@ -86,6 +86,7 @@ class GenerateRequest(_message.Message):
     EMBED_FIELD_NUMBER: _ClassVar[int]
     SCORE_FIELD_NUMBER: _ClassVar[int]
     CLASSIFY_FIELD_NUMBER: _ClassVar[int]
+    TRACEPARENT_FIELD_NUMBER: _ClassVar[int]
     rid: str
     model: str
     text: str
@@ -109,7 +110,8 @@ class GenerateRequest(_message.Message):
     embed: Embed
     score: Score
     classify: Classify
-    def __init__(self, rid: _Optional[str] = ..., model: _Optional[str] = ..., text: _Optional[str] = ..., chat: _Optional[_Union[Chat, _Mapping]] = ..., input_ids: _Optional[_Union[TokenIds, _Mapping]] = ..., input_embeds: _Optional[_Union[Matrix, _Mapping]] = ..., pair: _Optional[_Union[TextPair, _Mapping]] = ..., sampling_params: _Optional[_Union[SamplingParams, _Mapping]] = ..., return_logprob: _Optional[bool] = ..., top_logprobs_num: _Optional[int] = ..., cache_salt: _Optional[str] = ..., priority: _Optional[int] = ..., resume: _Optional[_Union[Resume, _Mapping]] = ..., suffix: _Optional[str] = ..., logprob_start_len: _Optional[int] = ..., token_ids_logprob: _Optional[_Iterable[int]] = ..., return_entropy: _Optional[bool] = ..., return_hidden_states: _Optional[bool] = ..., echo: _Optional[bool] = ..., session_params: _Optional[_Union[SessionParams, _Mapping]] = ..., embed: _Optional[_Union[Embed, _Mapping]] = ..., score: _Optional[_Union[Score, _Mapping]] = ..., classify: _Optional[_Union[Classify, _Mapping]] = ...) -> None: ...
+    traceparent: str
+    def __init__(self, rid: _Optional[str] = ..., model: _Optional[str] = ..., text: _Optional[str] = ..., chat: _Optional[_Union[Chat, _Mapping]] = ..., input_ids: _Optional[_Union[TokenIds, _Mapping]] = ..., input_embeds: _Optional[_Union[Matrix, _Mapping]] = ..., pair: _Optional[_Union[TextPair, _Mapping]] = ..., sampling_params: _Optional[_Union[SamplingParams, _Mapping]] = ..., return_logprob: _Optional[bool] = ..., top_logprobs_num: _Optional[int] = ..., cache_salt: _Optional[str] = ..., priority: _Optional[int] = ..., resume: _Optional[_Union[Resume, _Mapping]] = ..., suffix: _Optional[str] = ..., logprob_start_len: _Optional[int] = ..., token_ids_logprob: _Optional[_Iterable[int]] = ..., return_entropy: _Optional[bool] = ..., return_hidden_states: _Optional[bool] = ..., echo: _Optional[bool] = ..., session_params: _Optional[_Union[SessionParams, _Mapping]] = ..., embed: _Optional[_Union[Embed, _Mapping]] = ..., score: _Optional[_Union[Score, _Mapping]] = ..., classify: _Optional[_Union[Classify, _Mapping]] = ..., traceparent: _Optional[str] = ...) -> None: ...
 
 class Matrix(_message.Message):
     __slots__ = ("columns", "data")

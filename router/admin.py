@@ -11,6 +11,7 @@ from baton.proto.inference_pb2 import ERROR_CODE_UNAVAILABLE
 from baton.router.node_calls import NodeCalls, gather
 from baton.router.peers import Peers
 from baton.router.placement import Fleet
+from baton.router.request_log import EVERYTHING, RequestLog
 from baton.router.switches import RoleSwitches
 
 MAX_IDS = 4096
@@ -22,7 +23,10 @@ LOG_LEVELS = ("debug", "info", "warning", "error")
 
 
 class Admin:
-    def __init__(self, router_id: str, fleet: Fleet, calls: NodeCalls, peers: Peers) -> None:
+    def __init__(
+        self, router_id: str, fleet: Fleet, calls: NodeCalls, peers: Peers, request_log: RequestLog | None = None
+    ) -> None:
+        self._request_log = request_log or RequestLog(None)
         self.switches = RoleSwitches(fleet, calls)
         self._router_id = router_id
         self._fleet = fleet
@@ -55,6 +59,9 @@ class Admin:
         self, request: pb.AdminRequest, ids: list[str], authorization: str, timeout_s: float
     ) -> list[pb.AdminResult]:
         peers = {peer.id: peer for peer in self._peers.live()}
+        of_routers = [field.name for field, _ in request.configure_logging.ListFields() if field.name != "log_level"]
+        if of_routers and ids and all(each in self._fleet.nodes for each in ids):
+            raise RequestError(f"{of_routers[0]} is for routers, and the call names only nodes", of_routers[0])
         ids = ids or sorted([self._router_id, *peers, *self._fleet.nodes])
         of_nodes, of_peers = await asyncio.gather(
             self._call_nodes(request, [each for each in ids if each in self._fleet.nodes], timeout_s),
@@ -68,7 +75,14 @@ class Admin:
     def _configure_logging(self, call: pb.ConfigureLogging) -> pb.AdminResult:
         if call.HasField("log_level"):
             set_log_level(call.log_level)
-        return done(self._router_id, log_level=log_level())
+        requests = self._request_log
+        if call.HasField("log_requests"):
+            requests.enabled = call.log_requests
+        if call.HasField("log_requests_level"):
+            requests.level = call.log_requests_level
+        return done(
+            self._router_id, log_level=log_level(), log_requests=requests.enabled, log_requests_level=requests.level
+        )
 
     def _address_source(self, call: pb.MeasureBandwidth) -> str:
         """The address comes from the peer's own record, so that no caller can point a node at anything else."""
@@ -100,5 +114,7 @@ def _check(request: pb.AdminRequest) -> None:
         raise RequestError(f"itl_target must be from 1 to {MAX_ITL_TARGET_MS:.0f} ms, or 0 for none", "itl_target")
     if request.configure_logging.HasField("log_level") and request.configure_logging.log_level not in LOG_LEVELS:
         raise RequestError(f"log_level must be one of {', '.join(LOG_LEVELS)}", "log_level")
+    if request.configure_logging.log_requests_level > EVERYTHING:
+        raise RequestError(f"log_requests_level must be from 0 to {EVERYTHING}", "log_requests_level")
     if request.measure_bandwidth.source_address:
         raise RequestError("source_address is for routers to set", "source_address")

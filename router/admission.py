@@ -11,6 +11,7 @@ from functools import partial
 from typing import TypeVar
 
 from baton.cluster.errors import RequestError
+from baton.cluster.logs import about
 from baton.cluster.outgoing import Outgoing
 from baton.proto import inference_pb2 as pb
 from baton.proto.cluster_pb2 import ROLE_DECODE, ROLE_PREFILL
@@ -202,7 +203,7 @@ class Admission:
         may_try_grammar: bool = False,
     ) -> tuple[Prepared, list[Choice]]:
         prepared = self.intake.prepare_checked(message, limits, history, may_try_grammar)
-        prepared.job.rid = request.rid
+        prepared.job.rid, prepared.job.traceparent = request.rid, request.traceparent
         choices = request.build_choices(message, prepared, self.intake, times)
         self._dispatcher.fleet.hash_ahead(choices[0].journal.keys)
         return prepared, choices
@@ -246,7 +247,7 @@ class Admission:
 
 def _refuse(request: OpenRequest, error: Exception) -> None:
     if not isinstance(error, RequestError):
-        log.error("request %r could not be prepared", request.rid, exc_info=error)
+        log.error("a request could not be prepared", exc_info=error, extra=about(request.rid, request.traceparent))
         error = RequestError("the router could not prepare the request", code=pb.ERROR_CODE_INTERNAL)
     request.on_error(error)
 

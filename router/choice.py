@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from baton.cluster.errors import RequestError
+from baton.cluster.logs import about
 from baton.cluster.outgoing import BYTES_PER_WEIGHT, Outgoing
 from baton.proto import inference_pb2 as pb
 from baton.proto.node_pb2 import Job, Output, PromptOutput
@@ -39,6 +40,8 @@ class Common:
 
 
 class Owner(Protocol):
+    rid: str
+    traceparent: str
     ended: bool
 
     def on_placed(self) -> None: ...
@@ -163,7 +166,8 @@ class Choice:
         self._owner.on_finish(self)
 
     def _give_up(self, error: BaseException) -> None:
-        log.error("a reply could not be written", exc_info=error)
+        owner = self._owner
+        log.error("a reply could not be written", exc_info=error, extra=about(owner.rid, owner.traceparent))
         self.on_error(RequestError("the router could not write the reply", code=pb.ERROR_CODE_INTERNAL))
 
     def _open_event(self) -> pb.GenerateEvent:

@@ -265,6 +265,8 @@ class Dispatcher:
         return sorted((self._by_attempt[attempt] for attempt in node.attempts), key=lambda journal: journal.arrived)
 
     def _place_again(self, journal: Journal, now: float) -> None:
+        if journal.attempt:
+            journal.interrupted_at = now
         self._end_attempt(journal)
         if not self._place(journal, now):
             self._unplaced[journal] = now

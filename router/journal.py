@@ -86,6 +86,8 @@ class Journal:
         self.culprits: list[str] = []
         # Why the latest attempt was needed ("new", "failover", "move", "returned" or "refused"), and any details.
         self.cause, self.cause_details = "new", ""
+        # When an attempt last ended in such a way.
+        self.interrupted_at = 0.0
         # Sees each attempt's job before it is sent.
         self.on_begin: Callable[[Job], None] | None = None
         self._earlier_retractions = self._attempt_retractions = 0

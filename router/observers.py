@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 from typing import TYPE_CHECKING, Any
 
+from baton.cluster.logs import about
 from baton.proto import inference_pb2 as pb
 from baton.proto.node_pb2 import Job
 from baton.router.choice import Choice
@@ -35,9 +36,10 @@ class Observer:
 
 
 class Observers(list[Observer]):
-    def tell(self, event: str, *arguments: Any) -> None:
+    def tell(self, event: str, request: OpenRequest, *arguments: Any) -> None:
         for observer in self:
             try:
-                getattr(observer, event)(*arguments)
+                getattr(observer, event)(request, *arguments)
             except Exception:  # it must not break a node's stream, which other requests share
-                log.exception("%s.%s failed", type(observer).__name__, event)
+                ids = about(request.rid, request.traceparent)
+                log.exception("%s.%s failed", type(observer).__name__, event, extra=ids)

@@ -7,6 +7,7 @@ from functools import partial
 
 from baton.cluster.errors import RequestError
 from baton.cluster.outgoing import BYTES_PER_WEIGHT, MESSAGE_WEIGHT, Outgoing
+from baton.cluster.traceparent import checked
 from baton.proto import inference_pb2 as pb
 from baton.proto.node_pb2 import Job
 from baton.router.checks import MAX_CHOICES, wants_no_token
@@ -37,6 +38,8 @@ class OpenRequest:
         observers: Observers | None = None,
     ) -> None:
         self.rid = request.rid
+        # What its jobs and log records continue: the caller's span, or this router's own.
+        self.traceparent = checked(request.traceparent) if request.traceparent else ""
         self.tag = tag
         self.arrived = time.monotonic()
         self.ended = False

@@ -33,6 +33,7 @@ from baton.router.peers import Peers
 from baton.router.placement import Fleet
 from baton.router.planner import Planner
 from baton.router.pooling import Pooler
+from baton.router.request_log import RequestLog
 from baton.router.role_flags import role_targets_s
 from baton.router.roles import RolePolicy
 from baton.router.service import InferenceService
@@ -78,12 +79,14 @@ async def _serve(settings: Settings, stop: asyncio.Event) -> None:
         expects_decode=settings.decode > 0,
     )
     registry.register(RouterCollector(admission, dispatcher))
+    request_log = RequestLog(admission.intake.tokenizer, settings.log_requests, settings.log_requests_level)
+    admission.observers.append(request_log)
     gc.freeze()
 
     async with open_membership(settings) as membership:
         streams = NodeStreams(member.id, membership, dispatcher, secret, tls)
         peers = Peers(member.id, membership, fleet, tls)
-        admin = Admin(member.id, fleet, streams.calls, peers)
+        admin = Admin(member.id, fleet, streams.calls, peers, request_log)
         service = InferenceService(member, model_name, keys, admission, fleet, peers, streams.flushes, admin)
         planner = None
         if targets_s := role_targets_s(settings):

@@ -12,6 +12,7 @@ from baton.cluster.channels import serve_stream
 from baton.cluster.errors import RequestError
 from baton.cluster.keys import Keys
 from baton.cluster.outgoing import Outgoing
+from baton.cluster.traceparent import HEADER, checked
 from baton.proto import inference_pb2 as pb
 from baton.proto.admin_pb2 import AdminRequest, AdminResponse
 from baton.proto.cluster_pb2 import ROLE_PREFILL, STATE_STARTING, Member
@@ -74,6 +75,8 @@ class InferenceService(InferenceServicer):
     ) -> AsyncIterator[pb.GenerateEvent]:
         await self._authorize(context)
         events = Outgoing(pb.MultiplexResponse)
+        if not request.traceparent:
+            request.traceparent = checked(dict(context.invocation_metadata() or ()).get(HEADER, ""))
         start = pb.MultiplexRequest.Start(request=request, timeout_s=context.time_remaining())
         opened = self._admission.start(start, events, lambda _: events.close())
         context.add_done_callback(lambda _: opened.end())
