@@ -70,7 +70,7 @@ def server_command(name: str) -> click.Command:
 
 def _serve(command: str, model: str | None = None, default_model: str | None = None, **flags: Any) -> None:
     settings = Settings(model=model or default_model or "", **flags)
-    setup_logging(command, settings.log_level)
+    setup_logging(command, settings.log_level, settings.log_format)
     _check(command, settings)
     if command != "gateway":
         from baton.cli.hub import resolve_model
@@ -115,6 +115,7 @@ def _check(command: str, settings: Settings) -> None:
     from baton.cluster.membership import check_membership
     from baton.cluster.secret import cluster_secret
     from baton.cluster.tls import check_https, mutual_tls
+    from baton.cluster.tracing import check_tracing
     from baton.engine.tiers.flags import check_tier_flags
     from baton.gateway.labels import label_names
     from baton.router.role_flags import role_targets_s
@@ -134,6 +135,9 @@ def _check(command: str, settings: Settings) -> None:
     mutual_tls(settings)
     check_https(settings)
     check_membership(settings)
+    check_tracing(settings.otlp_traces_endpoint)
+    if settings.log_requests_level is not None and not settings.log_requests:
+        raise StartError("--log-requests-level does nothing without --log-requests")
     role_targets_s(settings)
     label_names(settings.metrics_labels)
     check_tier_flags(settings.kv_host_tokens, settings.kv_store, settings.kv_store_size, settings.page_size)

@@ -4,7 +4,7 @@ import asyncio
 import time
 import uuid
 from collections.abc import AsyncGenerator, Iterable
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import grpc
 
@@ -12,11 +12,15 @@ from baton.client.inbox import RouterLost
 from baton.client.link import RouterLink
 from baton.client.received import Received
 from baton.client.routers import Routers
+from baton.client.tries import one_try
 from baton.cluster.errors import RequestError
 from baton.cluster.keys import bearer_metadata
 from baton.cluster.tls import MutualTls
 from baton.proto import inference_pb2 as pb
 from baton.proto.admin_pb2 import AdminRequest, AdminResponse
+
+if TYPE_CHECKING:
+    from baton.cluster.tracer import Tracer
 
 ROUTER_WAIT_S = 60.0
 MAX_TRIES = 8
@@ -51,7 +55,9 @@ class Client:
         *,
         api_key: str | None = None,
         tls: MutualTls | None = None,
+        tracer: "Tracer | None" = None,
     ) -> None:
+        self.tracer = tracer
         self._router_wait_s = router_wait_s
         self._max_tries = max_tries
         self._routers = Routers(api_key, tls)
@@ -93,7 +99,10 @@ class Client:
                 link = self._routers.choose(attempt.rid) or await self._wait_for_router(attempt.rid, deadline)
             progress_before = received.progress()
             try:
-                with link.request(attempt, _time_left_s(deadline), received.open_choices()) as inbox:
+                with (
+                    one_try(self.tracer, request.traceparent, attempt, link.address),
+                    link.request(attempt, _time_left_s(deadline), received.open_choices()) as inbox,
+                ):
                     while True:
                         event = await inbox.get()
                         if not received.add(event):

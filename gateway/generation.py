@@ -7,6 +7,7 @@ from itertools import accumulate
 from typing import Any
 
 from starlette.exceptions import HTTPException
+from starlette.middleware import Middleware
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.routing import Route
@@ -17,6 +18,7 @@ from baton.cluster.errors import RequestError
 from baton.gateway.batch import Batch
 from baton.gateway.body import decode_json, read_body
 from baton.gateway.errors import code_name, error_object, error_response, in_callers_terms, json_response
+from baton.gateway.followed import FOLLOWED, Follow
 from baton.gateway.meter import Meter
 from baton.gateway.metrics import Metrics
 from baton.gateway.reply import Call
@@ -56,9 +58,10 @@ class Generations:
             except Exception as error:
                 meter.end(_outcome_of(error))
                 raise
+            request.scope[FOLLOWED].adopt(call)
             return Generation(call, self._client, meter, self._batches)
 
-        return Route(path, endpoint, methods=["POST"])
+        return Route(path, endpoint, methods=["POST"], middleware=[Middleware(Follow, path, self._client.tracer)])
 
     async def abort(self, rid: str) -> int:
         """Ends the batch or the request with this id. Returns how many requests that was."""
@@ -93,6 +96,7 @@ class Generation(Response):
         finally:
             self._open_batches.discard(self._batch)
             self._meter.close()
+            scope[FOLLOWED].outcome = self._meter.outcome
 
     async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:

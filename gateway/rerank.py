@@ -1,7 +1,6 @@
 """Reranking with a cross-encoder. Clients agree on the request, but SGLang's reply differs from Cohere's and Jina's."""
 
 import math
-import secrets
 from collections.abc import Iterator
 from typing import Any, ClassVar
 
@@ -66,7 +65,8 @@ class CohereRanking(Ranking):
             | ({"document": {"text": self.documents[index]}} if self.return_documents else {})
             for index, logit in self.best(events)
         ]
-        return {"id": f"rerank-{secrets.token_hex(16)}", "results": results, **model_and_usage(events)}
+        rid = events[0].accepted.rid.removesuffix("-0" if len(events) > 1 else "")
+        return {"id": rid, "results": results, **model_and_usage(events)}
 
 
 def translate(body: Any, reply: type[Ranking] = Ranking) -> Call:

@@ -5,7 +5,7 @@ import gc
 import logging
 import socket
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator
-from contextlib import asynccontextmanager, contextmanager
+from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
 from functools import partial
 
 import uvicorn
@@ -18,6 +18,7 @@ from baton.cluster.membership import Membership, new_member, open_membership
 from baton.cluster.process import run_service
 from baton.cluster.settings import Settings
 from baton.cluster.tls import mutual_tls
+from baton.cluster.tracing import open_tracer
 from baton.gateway.app import Gateway
 from baton.gateway.labels import label_names
 from baton.gateway.metrics import Metrics
@@ -81,20 +82,24 @@ async def _run(settings: Settings, listener: socket.socket, files: TallyFiles, s
 
         announcing = asyncio.create_task(announce_drain())
         if is_alone:
-            async with open_gateway(settings, membership, files) as gateway:
+            async with open_gateway(settings, membership, files, member_id=member.id) as gateway:
                 await serve_http(settings, gateway, listener, stop, on_ready)
         else:
-            await Workers(settings, listener, files, stop).run(on_ready)
+            await Workers(settings, listener, files, stop, member.id).run(on_ready)
         await announcing
 
 
 @asynccontextmanager
 async def open_gateway(
-    settings: Settings, membership: Membership, files: TallyFiles, worker: int = 0
+    settings: Settings, membership: Membership, files: TallyFiles, worker: int = 0, member_id: str = ""
 ) -> AsyncIterator[Gateway]:
     """What each worker has of its own."""
     keys = Keys(settings.api_key, settings.admin_key)
-    async with Client(api_key=keys.api_key, tls=mutual_tls(settings)) as client:
+    async with AsyncExitStack() as closers:
+        tracer = closers.enter_context(open_tracer(settings.otlp_traces_endpoint, "gateway", member_id))
+        client = await closers.enter_async_context(
+            Client(api_key=keys.api_key, tls=mutual_tls(settings), tracer=tracer)
+        )
 
         def members() -> Iterable[Member]:
             return membership.members.values()

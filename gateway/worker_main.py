@@ -18,7 +18,7 @@ from baton.gateway.workers import Launch
 def main() -> None:
     follow_parent()
     launch = msgspec.json.decode(sys.stdin.buffer.read(), type=Launch)
-    setup_logging("gateway", launch.settings.log_level)
+    setup_logging("gateway", launch.settings.log_level, launch.settings.log_format)
     end = socket.socket(fileno=launch.line_fd)
     with socket.socket(fileno=launch.listener_fd) as listener:
         run_service(partial(_work, launch, listener, end))
@@ -30,7 +30,7 @@ async def _work(launch: Launch, listener: socket.socket, end: socket.socket, sto
     settings, parent = launch.settings, await Line.on(end)
     async with (
         open_membership(settings) as membership,
-        open_gateway(settings, membership, launch.files, launch.worker) as gateway,
+        open_gateway(settings, membership, launch.files, launch.worker, launch.member_id) as gateway,
         asyncio.TaskGroup() as tasks,
     ):
 

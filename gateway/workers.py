@@ -38,11 +38,15 @@ class Launch:
     files: TallyFiles
     listener_fd: int
     line_fd: int
+    member_id: str
 
 
 class Workers:
-    def __init__(self, settings: Settings, listener: socket.socket, files: TallyFiles, stop: asyncio.Event) -> None:
+    def __init__(
+        self, settings: Settings, listener: socket.socket, files: TallyFiles, stop: asyncio.Event, member_id: str
+    ) -> None:
         self._settings = settings
+        self._member_id = member_id
         self._listener = listener
         self._tally = Tally(files)
         self._stop = stop
@@ -84,7 +88,7 @@ class Workers:
     async def _live(self, worker: int) -> tuple[int, int]:
         """One process's life. Returns its pid and exit status."""
         files, (ours, theirs) = self._tally.files, socket.socketpair()
-        launch = Launch(self._settings, worker, files, self._listener.fileno(), theirs.fileno())
+        launch = Launch(self._settings, worker, files, self._listener.fileno(), theirs.fileno(), self._member_id)
         with theirs:
             # In a session of its own, so that Ctrl-C reaches it once, through this process.
             process = spawn(

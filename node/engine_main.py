@@ -2,10 +2,10 @@
 
 import faulthandler
 import gc
+import logging
 import os
 import signal
 import sys
-import traceback
 
 import msgspec
 import zmq
@@ -25,7 +25,7 @@ def main() -> None:
     faulthandler.enable()
     faulthandler.register(signal.SIGUSR1)
     launch = msgspec.json.decode(sys.stdin.buffer.read(), type=Launch)
-    setup_logging(f"{launch.node_id} engine", launch.settings.log_level)
+    setup_logging(f"{launch.node_id} engine", launch.settings.log_level, launch.settings.log_format)
 
     context = zmq.Context()
     # Neither process may block on the other. What can queue up is bounded by the jobs that routers have open.
@@ -57,7 +57,7 @@ def main() -> None:
         report(EngineReport(start_error=str(error)))
         signal.pause()
     except BaseException:
-        traceback.print_exc()
+        logging.getLogger(__name__).critical("the engine failed", exc_info=True)
         os._exit(1)  # an orderly exit would wait for threads that may be stuck on the device
 
 

@@ -7,6 +7,7 @@ import socket
 import subprocess
 import sys
 import tempfile
+import threading
 from collections.abc import Callable
 from typing import NoReturn
 
@@ -16,6 +17,7 @@ import zmq
 import zmq.asyncio
 
 from baton.cluster.errors import StartError
+from baton.cluster.logs import relay_as_json
 from baton.cluster.process import spawn
 from baton.cluster.settings import Settings
 from baton.node.launch import Launch
@@ -49,7 +51,11 @@ class EngineProcess:
 
         # -P keeps the working directory, and whatever modules a user has there, off the import path.
         argv = [sys.executable, "-P", "-m", "baton.node.engine_main"]
-        self._process = spawn(argv, stdin=subprocess.PIPE, pass_fds=[listener.fileno()])
+        stderr = subprocess.PIPE if settings.log_format == "json" else None
+        self._process = spawn(argv, stdin=subprocess.PIPE, stderr=stderr, pass_fds=[listener.fileno()])
+        lines = self._process.stderr or ()
+        self._relay = threading.Thread(target=relay_as_json, args=(f"{node_id} engine", lines), daemon=True)
+        self._relay.start()
         assert self._process.stdin
         with self._process.stdin as stdin, listener:
             launch = Launch(settings, node_id, commands, reports, listener.fileno(), bootstrap_address)
@@ -98,5 +104,6 @@ class EngineProcess:
     def close(self) -> None:
         self._process.kill()
         self._process.wait()
+        self._relay.join(WATCH_INTERVAL_S)  # its last words say why it ended
         self._context.destroy(linger=0)
         self._folder.cleanup()
