@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from itertools import accumulate, product
 
-from prometheus_client import CollectorRegistry, make_wsgi_app, start_http_server
+from prometheus_client import CollectorRegistry, disable_created_metrics, make_wsgi_app, start_http_server
 from prometheus_client.core import GaugeMetricFamily
 
 from baton.cluster.addresses import join_address
@@ -46,6 +46,7 @@ def cumulative(bounds: Sequence[float], counts: Iterable[float]) -> list[tuple[s
 
 def serve_metrics(host: str, port: int, registry: CollectorRegistry, is_ready: Callable[[], bool] | None = None) -> int:
     """Serves `registry` from a thread until the process ends, and returns the port. `is_ready` adds the probes."""
+    disable_created_metrics()  # type: ignore[no-untyped-call]
     try:
         server, _ = start_http_server(port, host, registry)
     except OSError as error:

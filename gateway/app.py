@@ -101,4 +101,4 @@ class Gateway:
         return Response(text, media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
     async def metrics_targets(self, request: Request) -> Response:
-        return json_response(views.targets_view(self._members()))
+        return json_response(views.targets_view(self._members(), request.scope["scheme"] == "https"))

@@ -82,10 +82,15 @@ def server_info_view(cluster: pb.GetClusterResponse) -> Json:
     return {"version": __version__, "nodes": nodes}
 
 
-def targets_view(members: Iterable[Member]) -> list[Json]:
-    """In the format of Prometheus's HTTP service discovery."""
+def targets_view(members: Iterable[Member], is_https: bool = False) -> list[Json]:
+    """In the format of Prometheus's HTTP service discovery. Only gateways serve their metrics over HTTPS."""
+
+    def labels(member: Member) -> Json:
+        scheme = {"__scheme__": "https"} if is_https and member.role == cluster_pb2.ROLE_GATEWAY else {}
+        return {"role": role_name(member.role), "member": member.id} | scheme
+
     return [
-        {"targets": [member.metrics_address], "labels": {"role": role_name(member.role), "member": member.id}}
+        {"targets": [member.metrics_address], "labels": labels(member)}
         for member in sorted(members, key=lambda member: member.id)
         if member.metrics_address
     ]

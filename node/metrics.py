@@ -1,12 +1,14 @@
-"""A node's load report, as Prometheus metrics."""
+"""A node's reports, as Prometheus metrics."""
 
 from collections.abc import Iterator
 
-from prometheus_client import Metric
+from prometheus_client import CollectorRegistry, Metric
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
+from baton.node.stages import StageMetrics
 from baton.proto.cluster_pb2 import Load
+from baton.proto.node_pb2 import EngineReport
 
 GAUGES = {
     "running": ("baton_node_running_requests", "Requests that hold pages."),
@@ -27,12 +29,33 @@ TIER_GAUGES = {
     "held_tokens": ("baton_node_cache_held_tokens", "Tokens whose KV a tier below the device holds."),
     "token_s": ("baton_node_cache_token_seconds", "What bringing one token's KV from a tier takes; 0 until measured."),
 }
+# These series start at zero, so that a rate sees their first miss.
+MISS_CAUSES = {
+    "host": ("absent", "slower", "busy", "evicted"),
+    "store": ("absent", "slower", "busy", "flushed", "stuck", "torn", "corrupt", "foreign", "version", "full", "io"),
+    "peer": ("slower", "gone", "failed"),
+}
+
+
+class NodeMetrics:
+    def __init__(self, registry: CollectorRegistry) -> None:
+        self._collector = LoadCollector()
+        self._stages = StageMetrics(registry)
+        registry.register(self._collector)
+
+    def on_report(self, report: EngineReport) -> None:
+        if report.HasField("capacity"):
+            self._collector.kv_bytes_per_token = report.capacity.kv_bytes_per_token
+        if report.HasField("load"):
+            self._collector.load = report.load
+        self._stages.observe(report.records)
 
 
 class LoadCollector(Collector):
     def __init__(self) -> None:
         # Replaced whole, since another thread reads it.
         self.load = Load()
+        self.kv_bytes_per_token = 0
 
     def collect(self) -> Iterator[Metric]:
         load = self.load
@@ -40,6 +63,9 @@ class LoadCollector(Collector):
             yield GaugeMetricFamily(name, description, getattr(load, field))
         for field, description in COUNTERS.items():
             yield CounterMetricFamily(f"baton_node_{field}", description, getattr(load, field))
+        received_bytes = load.kv_tokens_received * self.kv_bytes_per_token
+        yield CounterMetricFamily("baton_node_transfer_bytes", "KV that arrived from another node.", received_bytes)
+        yield CounterMetricFamily("baton_node_busy_seconds", "Time in which a step was running.", load.busy_s)
         pages = GaugeMetricFamily("baton_node_kv_pages", "KV pages, by state.", labels=["state"])
         for state in ("free", "cached", "in_use"):
             pages.add_metric([state], getattr(load.kv_pages, state))
@@ -58,6 +84,6 @@ def _tier_metrics(load: Load) -> Iterator[Metric]:
     for tier, own in sorted(load.tiers.items()):
         for field, family in families.items():
             family.add_metric([tier], getattr(own, field))
-        for cause, count in sorted(own.misses.items()):
+        for cause, count in sorted((dict.fromkeys(MISS_CAUSES.get(tier, ()), 0) | dict(own.misses)).items()):
             misses.add_metric([tier, cause], count)
     yield from (*families.values(), misses)

@@ -20,7 +20,7 @@ from baton.cluster.secret import cluster_secret
 from baton.cluster.settings import Settings
 from baton.cluster.tls import mutual_tls
 from baton.node.engine_process import EngineLost, EngineProcess
-from baton.node.metrics import LoadCollector
+from baton.node.metrics import NodeMetrics
 from baton.node.service import NodeService
 from baton.proto import node_pb2, node_pb2_grpc
 from baton.proto.admin_pb2 import AdminRequest, AdminResult
@@ -45,8 +45,8 @@ async def _serve(settings: Settings, role: Role, stop: asyncio.Event) -> None:
     secret = cluster_secret(settings)
     server, port = new_server(settings.host, settings.node_port, mutual_tls(settings))
     listener = listen(settings.host, settings.bootstrap_port)
-    registry, collector = CollectorRegistry(), LoadCollector()
-    registry.register(collector)
+    registry = CollectorRegistry()
+    metrics = NodeMetrics(registry)
     health = Health(server, node_pb2.DESCRIPTOR.services_by_name["Node"])
     metrics_port = serve_metrics(settings.host, settings.metrics_port, registry, lambda: health.serving)
     host = advertised_host(settings)
@@ -54,7 +54,7 @@ async def _serve(settings: Settings, role: Role, stop: asyncio.Event) -> None:
 
     with closing(EngineProcess(settings, member.id, listener, join_address(host, listener.getsockname()[1]))) as engine:
         async with open_membership(settings, sees_others=False) as membership:
-            node = _Node(member, secret, engine, membership, collector)
+            node = _Node(member, secret, engine, membership, metrics)
             node_pb2_grpc.add_NodeServicer_to_server(node.service, server)
             await health.set_serving(False)
             await server.start()
@@ -75,13 +75,13 @@ class _Node:
     """Keeps the node's record in step with its engine, from starting to drained."""
 
     def __init__(
-        self, member: Member, secret: str, engine: EngineProcess, membership: Membership, collector: LoadCollector
+        self, member: Member, secret: str, engine: EngineProcess, membership: Membership, metrics: NodeMetrics
     ) -> None:
         self.service = NodeService(member, secret, engine.send, self._answer)
         self._member = member
         self._engine = engine
         self._membership = membership
-        self._collector = collector
+        self._metrics = metrics
         self._drained = asyncio.Event()
 
     async def live(self, stop: asyncio.Event, health: Health) -> None:
@@ -115,7 +115,7 @@ class _Node:
             log.info("%s is ready on %s, with KV for %d tokens", self._member.id, capacity.device, capacity.kv_tokens)
         if report.HasField("load"):
             self._update(load=report.load)
-            self._collector.load = report.load
+        self._metrics.on_report(report)
         if report.drained:
             self._drained.set()
 

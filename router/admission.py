@@ -137,6 +137,7 @@ class Admission:
                 text = f"a request with rid {message.rid!r} is already open"
                 raise RequestError(text, "rid", pb.ERROR_CODE_DUPLICATE_REQUEST)
             # Its caller lost the stream before this router noticed.
+            twin.may_resume = True
             twin.on_error(RequestError("the request was resumed on another stream", "rid", pb.ERROR_CODE_UNAVAILABLE))
         if self._queued_with(request) > self._max_queued + RESUME_ALLOWANCE * resumes:
             text = f"the queue is full: {self._max_queued} requests may wait (--max-queued-requests)"

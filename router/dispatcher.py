@@ -15,7 +15,7 @@ from functools import partial
 
 from baton.cluster.errors import RequestError
 from baton.proto import inference_pb2 as pb
-from baton.proto.cluster_pb2 import ROLE_DECODE, ROLE_PREFILL, STATE_READY, Member
+from baton.proto.cluster_pb2 import ROLE_DECODE, ROLE_PREFILL, STATE_READY, STATE_STARTING, Member, Role
 from baton.proto.node_pb2 import Failure, NodeFrame, Output
 from baton.router.cache_map import Prefixes
 from baton.router.journal import Affinity, Held, Journal, Siblings
@@ -38,6 +38,8 @@ class Dispatcher:
         self.fleet = fleet
         # By the names in `metrics.COUNTERS`.
         self.counts: Counter[str] = Counter()
+        # Those that went without a drain.
+        self.lost_nodes: Counter[Role] = Counter()
         self._router_id = router_id
         self._node_wait_s = node_wait_s
         self._new_attempt_id = new_attempt_id
@@ -95,6 +97,8 @@ class Dispatcher:
     def on_node_lost(self, node_id: str, now: float) -> None:
         if (node := self.fleet.remove(node_id)) is None:
             return
+        if not node.released and node.member.state != STATE_STARTING:
+            self.lost_nodes[node.member.role] += 1
         for journal in self._journals_on(node):
             if journal.attempt:  # or it has just failed, with another choice
                 self._fail_over(journal, node_id, f"{node_id} was lost", now)

@@ -6,6 +6,9 @@ from prometheus_client import Metric
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
+from baton.cluster.membership import Membership, role_name
+from baton.cluster.metrics import members_gauge
+from baton.proto.cluster_pb2 import ROLE_DECODE, ROLE_PREFILL
 from baton.router.admission import Admission
 from baton.router.dispatcher import Dispatcher
 
@@ -19,7 +22,8 @@ COUNTERS = {
 
 
 class RouterCollector(Collector):
-    def __init__(self, admission: Admission, dispatcher: Dispatcher) -> None:
+    def __init__(self, admission: Admission, dispatcher: Dispatcher, membership: Membership) -> None:
+        self._membership = membership
         self._admission = admission
         self._dispatcher = dispatcher
 
@@ -33,3 +37,8 @@ class RouterCollector(Collector):
         yield GaugeMetricFamily("baton_router_index_stride", "The index keeps one page in so many.", index.stride)
         for name, description in COUNTERS.items():
             yield CounterMetricFamily(f"baton_router_{name}", description, self._dispatcher.counts[name])
+        lost = CounterMetricFamily("baton_router_nodes_lost", "Nodes that went without a drain.", labels=["role"])
+        for role in (ROLE_PREFILL, ROLE_DECODE):
+            lost.add_metric([role_name(role)], self._dispatcher.lost_nodes[role])
+        yield lost
+        yield members_gauge(self._membership.members.values())

@@ -39,8 +39,9 @@ class Multiplexed:
         self._close_if_done()
 
     def cancel_all(self) -> None:
-        for tag in list(self._open):
-            self._cancel(tag)
+        for request in list(self._open.values()):
+            request.may_resume = True
+            request.end()
 
     async def _take_turns(self) -> None:
         await asyncio.sleep(0)

@@ -46,6 +46,9 @@ class OpenRequest:
         # At the end: its last choice's finish reason or its error's code, in lower case, or else this.
         self.outcome = "cancelled"
         self.error: RequestError | None = None
+        self.is_placed = False
+        # Whether it ends because its stream was lost, so that its caller may go on elsewhere.
+        self.may_resume = False
         self.accepted = pb.Accepted(rid=request.rid)
         self.generates = not wants_no_token(request)
         # Those that have not finished.
@@ -54,7 +57,6 @@ class OpenRequest:
         self._dispatcher = dispatcher
         self._on_end = on_end
         self._observers = observers or Observers()
-        self._announced = False
         self._common = Common(tag, stream)
         self._resumed: dict[int, pb.Resume.Choice] = {}
         if request.HasField("resume"):
@@ -119,8 +121,8 @@ class OpenRequest:
         self._dispatcher.submit_choices([choice.journal for choice in choices], time.monotonic())
 
     def on_placed(self) -> None:
-        if not self._announced:
-            self._announced = True
+        if not self.is_placed:
+            self.is_placed = True
             event = self._common.stream.message().events.add()
             event.tag = self.tag
             event.accepted.CopyFrom(self.accepted)

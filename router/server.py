@@ -34,6 +34,7 @@ from baton.router.placement import Fleet
 from baton.router.planner import Planner
 from baton.router.pooling import Pooler
 from baton.router.request_log import RequestLog
+from baton.router.request_metrics import RequestMetrics
 from baton.router.role_flags import role_targets_s
 from baton.router.roles import RolePolicy
 from baton.router.service import InferenceService
@@ -78,12 +79,13 @@ async def _serve(settings: Settings, stop: asyncio.Event) -> None:
         settings.session_timeout,
         expects_decode=settings.decode > 0,
     )
-    registry.register(RouterCollector(admission, dispatcher))
+    admission.observers.append(RequestMetrics(registry))
     request_log = RequestLog(admission.intake.tokenizer, settings.log_requests, settings.log_requests_level)
     admission.observers.append(request_log)
     gc.freeze()
 
     async with open_membership(settings) as membership:
+        registry.register(RouterCollector(admission, dispatcher, membership))
         streams = NodeStreams(member.id, membership, dispatcher, secret, tls)
         peers = Peers(member.id, membership, fleet, tls)
         admin = Admin(member.id, fleet, streams.calls, peers, request_log)
