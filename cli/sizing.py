@@ -6,9 +6,11 @@ from collections import Counter
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from baton.cluster.errors import StartError
 from baton.cluster.machine import gpu_count, host_memory_bytes, usable_cores
 from baton.cluster.model_files import read_json_object
 from baton.cluster.settings import Settings
+from baton.engine.memory import gibibytes
 
 GPU_FRACTION = 0.85
 # Each further process on a GPU needs room for its own context, graphs and activations.
@@ -16,6 +18,7 @@ EXTRA_NODE_GPU_FRACTION = 0.04
 CPU_FRACTION = 0.25
 # A node beside a GPU only schedules and launches.
 MAX_GPU_NODE_THREADS = 4
+UNKNOWN_SHAPE = (KeyError, TypeError, ValueError, ArithmeticError, RecursionError)
 
 
 @dataclass(frozen=True)
@@ -37,6 +40,8 @@ def size_nodes(settings: Settings, machine: Machine) -> list[Settings]:
         devices = [f"cuda:{index % machine.gpus}" for index in range(count)]
     else:
         devices = ["cpu" if settings.device == "auto" else settings.device] * count
+    if settings.kv_host_tokens and count > 1:
+        _check_host_tiers(settings, count, devices[0] == "cpu", machine.memory_bytes)
     threads = max(1, machine.cores // count)
     nodes = []
     for device in devices:
@@ -65,6 +70,21 @@ def describe_sizing(nodes: list[Settings], machine: Machine) -> list[str]:
     return lines
 
 
+def _check_host_tiers(settings: Settings, nodes: int, on_cpu: bool, memory_bytes: int) -> None:
+    """Each node checks its own, but cannot know of the others."""
+    wide = settings.dtype == "float32" or (settings.dtype == "auto" and on_cpu)
+    try:
+        _, token_bytes = _footprint(replace(settings, context_length=1, dtype="float32" if wide else "bfloat16"))
+    except UNKNOWN_SHAPE:
+        return
+    token_bytes //= 1 if settings.kv_cache_dtype == "auto" else 4 if wide else 2
+    if (size_bytes := nodes * settings.kv_host_tokens * token_bytes) > memory_bytes:
+        raise StartError(
+            f"--kv-host-tokens {settings.kv_host_tokens} for each of {nodes} nodes needs {gibibytes(size_bytes)}, "
+            f"but this machine has {gibibytes(memory_bytes)}"
+        )
+
+
 def _gpu_share(nodes: int) -> float:
     return max(GPU_FRACTION - EXTRA_NODE_GPU_FRACTION * (nodes - 1), 0.01) / nodes
 
@@ -73,7 +93,7 @@ def _cpu_share(settings: Settings, nodes: int, memory_bytes: int) -> float | Non
     """An equal part of the default, raised where the weights would leave no room for one full context."""
     try:
         weight_bytes, context_bytes = _footprint(settings)
-    except (KeyError, TypeError, ValueError, ArithmeticError, RecursionError):
+    except UNKNOWN_SHAPE:
         return None  # the node names what is wrong with the config, or knows a shape that we do not
     spare_bytes = memory_bytes / nodes - weight_bytes
     if spare_bytes <= 0:

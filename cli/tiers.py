@@ -50,7 +50,7 @@ def tiers(model: str, input_len: int | None, rounds: int, as_json: bool, kv_stor
             store = Path(closers.enter_context(tempfile.TemporaryDirectory(prefix="baton-tiers-", dir=kv_store)))
         except OSError as error:
             raise StartError(f"cannot use --kv-store {kv_store}: {error.strerror}") from error
-        own_flags = {
+        own_flags: dict[str, dict[str, Any]] = {
             "none": {},
             "host": {"kv_host_tokens": prompts_seen(rounds) * prompt_room},
             "store": {"kv_store": store, "kv_store_size": "1PB"},

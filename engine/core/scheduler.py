@@ -21,7 +21,7 @@ from baton.engine.core.page_pool import PagePool
 from baton.engine.core.plan import Plan, Sampled, Span
 from baton.engine.core.prefix_cache import SessionKey
 from baton.engine.core.sequence import Guide, Sequence, Status
-from baton.proto.cluster_pb2 import Load
+from baton.proto.cluster_pb2 import Load, TierLoad
 
 _rank = attrgetter("rank")
 
@@ -156,7 +156,7 @@ class Scheduler:
         return Load(
             streams=len(streams),
             stream_tokens=sum(streams),
-            tiers={name: {"hit_tokens": tokens} for name, tokens in self.fetches.hit_tokens.items()},
+            tiers={name: TierLoad(hit_tokens=tokens) for name, tokens in self.fetches.hit_tokens.items()},
             running=len(self._admitted),
             waiting=len(self._waiting),
             queued_tokens=self._waiting_tokens + uncomputed,

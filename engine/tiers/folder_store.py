@@ -130,8 +130,7 @@ class FolderStore:
 
     def _publish(self, part: str, key: bytes) -> str:
         try:
-            self._ledger.remove(os.path.basename(self._path(key)))
-            os.rename(f"{self._folder}/{part}", self._path(key))
+            self._ledger.rename(part, os.path.basename(self._path(key)))
         except OSError as error:
             return self._cause(error)
         return ""

@@ -8,6 +8,7 @@ import fcntl
 import heapq
 import os
 import re
+import stat
 import struct
 import time
 from collections.abc import Iterator
@@ -87,6 +88,15 @@ class Ledger:
             size_bytes = on_disk(os.lstat(f"{self._folder}/{name}").st_size)
             os.unlink(f"{self._folder}/{name}")
             self.used_bytes -= size_bytes
+
+    def rename(self, name: str, new_name: str) -> None:
+        """In one step, so that a reader always finds one of the two files."""
+        replaced_bytes = 0
+        with suppress(FileNotFoundError):
+            if stat.S_ISREG((status := os.lstat(f"{self._folder}/{new_name}")).st_mode):
+                replaced_bytes = on_disk(status.st_size)
+        os.rename(f"{self._folder}/{name}", f"{self._folder}/{new_name}")
+        self.used_bytes -= replaced_bytes
 
     def remove_all(self, prefix: str) -> None:
         for name in [name for name, _ in self._files() if name.startswith(prefix)]:

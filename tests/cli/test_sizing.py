@@ -1,8 +1,10 @@
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
 from baton.cli.sizing import Machine, describe_sizing, size_nodes
+from baton.cluster.errors import StartError
 from baton.cluster.settings import Settings
 
 LLAMA_8B = str(Path(__file__).parents[2] / "bench/shapes/llama-3.1-8b")
@@ -37,3 +39,11 @@ def test_a_cpu_share_grows_to_hold_a_model_that_fits(memory_gib):
 def test_what_the_user_set_stays():
     settings = Settings(model=LLAMA_8B, device="cuda:3", threads=9, mem_fraction_static=0.3)
     assert size_nodes(settings, Machine(2, GIB, gpus=4)) == [settings, settings]
+
+
+def test_host_tiers_that_fit_one_at_a_time_but_not_together_are_refused():
+    machine = Machine(cores=8, memory_bytes=100 * GIB, gpus=2)
+    settings = Settings(model=LLAMA_8B, kv_host_tokens=8192 * 60)
+    assert size_nodes(replace(settings, kv_cache_dtype="fp8"), machine)
+    with pytest.raises(StartError, match=r"for each of 2 nodes needs 120\.00 GiB"):
+        size_nodes(settings, machine)

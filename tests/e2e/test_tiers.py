@@ -3,11 +3,13 @@
 import os
 import random
 import signal
+from array import array
 from collections import Counter
 
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
+from baton.cluster.page_keys import extend_keys
 from tests.e2e.calls import ADMIN_KEY, LLAMA_8B_SHAPE, body, exact, generate, http, idle_nodes
 from tests.running import running_cluster
 
@@ -48,10 +50,9 @@ def test_an_answer_is_the_same_from_every_tier(device, request, tmp_path):
             cluster.wait_until(lambda: cache_metrics(cluster)[counter] > before, 10)
 
         def pages():
-            return sorted(store.glob("*/*.page"), key=lambda path: -path.stat().st_mtime_ns)
+            return list(store.glob("*/*.page"))
 
         answer = exact(generate(cluster, call))
-        own_pages = cluster.wait_until(lambda: len(found := pages()) == CACHED_TOKENS // 16 and found)
         ask(CACHED_TOKENS, "hit_tokens_total", "device")
         evict(1)
         ask(CACHED_TOKENS, "hit_tokens_total", "host")
@@ -68,11 +69,13 @@ def test_an_answer_is_the_same_from_every_tier(device, request, tmp_path):
         cluster.wait_until(lambda: cluster.nodes("prefill")[0]["prompt_tokens_computed"] == 6, 10)
 
         evict(5)
-        content = bytearray(own_pages[5].read_bytes())
+        extend_keys(keys := [], array("i", call["input_ids"]), "", page_size=16, page_count=6)
+        [sixth] = store.glob(f"*/*-{keys[5].hex()}.page")
+        content = bytearray(sixth.read_bytes())
         content[-1] ^= 1
-        own_pages[5].write_bytes(content)
+        sixth.write_bytes(content)
         ask(5 * 16, "misses_total", "store", "corrupt")
-        cluster.wait_until(lambda: own_pages[5].exists() and own_pages[5].read_bytes() != content, 10)
+        cluster.wait_until(lambda: sixth.read_bytes() != content, 10)
 
         evict(1)  # its writes may still be on their way
         flushed = http.post(f"{cluster.url}/flush_cache", headers={"Authorization": f"Bearer {ADMIN_KEY}"})

@@ -188,6 +188,27 @@ def test_a_page_that_has_left_the_store_is_written_again_at_its_next_use():
     assert len(node.mover.store) == 7
 
 
+def test_a_page_that_is_only_planned_is_not_copied_before_its_step_has_run():
+    node = Node(store={}, buffer_pages=7, chunk_tokens=64)
+    for seed in range(3):
+        node.ask(prompt(seed), lanes=("down", "read"))
+    node.submit(prompt(1))  # whose pages the store is still owed
+    forward = node.runner.forward
+
+    def forward_as_the_buffer_empties(plan):
+        forward(plan)
+        while node.mover.run("write"):
+            pass
+
+    node.runner.forward = forward_as_the_buffer_empties
+    while not node.runner.steps:
+        node.mover.run("read")
+        node.step()
+    node.mover.run("down")
+    node.settle()
+    assert Node(store=node.mover.store).ask(prompt(1)) == 28
+
+
 def test_a_flush_is_answered_only_once_the_store_is_empty():
     node = Node(14, store=stored(1))
     node.ask(prompt(2))
