@@ -8,8 +8,6 @@ import time
 
 from opentelemetry.sdk.trace.export import BatchSpanProcessor, SpanExporter
 
-from baton.cluster.tracing import GRPC, Collector
-
 # What OTEL_BSP_* leave unset. A killed process loses what is queued, and a batch is encoded under the interpreter's
 # lock, so batches are more frequent and smaller than OpenTelemetry's own.
 BATCHING = {"schedule_delay": 1000, "max_queue_size": 8192, "max_export_batch_size": 128}
@@ -22,12 +20,12 @@ log = logging.getLogger(__name__)
 
 
 class SpanExport:
-    def __init__(self, collector: Collector) -> None:
+    def __init__(self, url: str, over_grpc: bool) -> None:
         self._complaints = _Complaints()
         library = logging.getLogger("opentelemetry")
         library.handlers, library.propagate = [self._complaints], False
         delay_ms, queued, batch = (int(os.environ.get(f"OTEL_BSP_{name.upper()}") or n) for name, n in BATCHING.items())
-        self.processor = BatchSpanProcessor(_exporter(collector), queued, delay_ms, min(batch, queued))
+        self.processor = BatchSpanProcessor(_exporter(url, over_grpc), queued, delay_ms, min(batch, queued))
 
     def close(self) -> None:
         flush = threading.Thread(target=self.processor.shutdown, name="span-flush", daemon=True)
@@ -36,15 +34,15 @@ class SpanExport:
             flush.join(FLUSH_TIMEOUT_S)
 
 
-def _exporter(collector: Collector) -> SpanExporter:
+def _exporter(url: str, over_grpc: bool) -> SpanExporter:
     """Each reads its headers, certificates, compression and timeout from the environment."""
-    if collector.protocol == GRPC:
-        from opentelemetry.exporter.otlp.proto.grpc import trace_exporter as over_grpc
+    if over_grpc:
+        from opentelemetry.exporter.otlp.proto.grpc import trace_exporter as grpc_exporter
 
-        return over_grpc.OTLPSpanExporter(collector.url, insecure=collector.url.startswith("http:"))
-    from opentelemetry.exporter.otlp.proto.http import trace_exporter as over_http
+        return grpc_exporter.OTLPSpanExporter(url, insecure=url.startswith("http:"))
+    from opentelemetry.exporter.otlp.proto.http import trace_exporter as http_exporter
 
-    return over_http.OTLPSpanExporter(collector.url)
+    return http_exporter.OTLPSpanExporter(url)
 
 
 class _Complaints(logging.Handler):

@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-import importlib
 import os
-from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, closing
 from typing import TYPE_CHECKING, NamedTuple
 from urllib.parse import urlsplit
 
 from baton.cluster.errors import StartError
 
 if TYPE_CHECKING:
+    from baton.cluster.span_export import SpanExport
     from baton.cluster.tracer import Tracer
 
 FLAG = "--otlp-traces-endpoint"
@@ -48,25 +48,32 @@ def find_collector(endpoint: str) -> Collector:
 
 
 def check_tracing(endpoint: str | None) -> None:
-    with open_tracer(endpoint, "", ""):
-        pass
+    if endpoint is not None:
+        _start(endpoint, "", "")[1].close()
 
 
-@contextmanager
-def open_tracer(endpoint: str | None, role: str, member_id: str) -> Iterator[Tracer | None]:
+@asynccontextmanager
+async def open_tracer(endpoint: str | None, role: str, member_id: str) -> AsyncIterator[Tracer | None]:
     if endpoint is None:
         yield None
         return
+    tracer, export = _start(endpoint, role, member_id)
+    with closing(export):
+        yield tracer
+
+
+def _start(endpoint: str, role: str, member_id: str) -> tuple[Tracer, SpanExport]:
     collector = find_collector(endpoint)
     try:
-        export = importlib.import_module("baton.cluster.span_export").SpanExport(collector)
-        tracer = importlib.import_module("baton.cluster.tracer").Tracer(export.processor, role, member_id)
+        from baton.cluster.span_export import SpanExport
+        from baton.cluster.tracer import Tracer
+
+        export = SpanExport(collector.url, over_grpc=collector.protocol == GRPC)
+        return Tracer(export.processor, role, member_id), export
     except ImportError as error:
         raise StartError(f"{FLAG} needs the tracing extra: pip install 'baton-serve[tracing]' ({error})") from None
     except (OSError, ValueError) as error:
         raise StartError(f"{FLAG} cannot be used with these OTEL_* variables: {error}") from None
-    with closing(export):
-        yield tracer
 
 
 def _variable(name: str) -> str:

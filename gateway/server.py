@@ -5,7 +5,7 @@ import gc
 import logging
 import socket
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator
-from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
+from contextlib import asynccontextmanager, contextmanager
 from functools import partial
 
 import uvicorn
@@ -95,11 +95,10 @@ async def open_gateway(
 ) -> AsyncIterator[Gateway]:
     """What each worker has of its own."""
     keys = Keys(settings.api_key, settings.admin_key)
-    async with AsyncExitStack() as closers:
-        tracer = closers.enter_context(open_tracer(settings.otlp_traces_endpoint, "gateway", member_id))
-        client = await closers.enter_async_context(
-            Client(api_key=keys.api_key, tls=mutual_tls(settings), tracer=tracer)
-        )
+    async with (
+        open_tracer(settings.otlp_traces_endpoint, "gateway", member_id) as tracer,
+        Client(api_key=keys.api_key, tls=mutual_tls(settings), tracer=tracer) as client,
+    ):
 
         def members() -> Iterable[Member]:
             return membership.members.values()
