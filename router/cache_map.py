@@ -19,6 +19,8 @@ class Prefixes:
     def __init__(self, length: int, keys: Sequence[int] = ()) -> None:
         self.length = length
         self.keys = keys
+        # The longest prefix that any node has announced.
+        self.known_tokens = 0
         # Those that are worth a look, whatever their load.
         self.nodes: list[NodeView] = []
 
@@ -49,6 +51,7 @@ class _Found(Prefixes):
         self._promised = promised
         self._held: dict[NodeView, tuple[int, int]] = {}
         self._announced = {node: match.pages(node.id) for node in holders}
+        self.known_tokens = self._announced[holders[0]][1] * page_size if holders else 0
         offers = [(node, self._announced[node][0] * page_size) for node in lenders]
         self._offers = sorted(offers, key=lambda offer: (-offer[1], offer[0].requests))
 

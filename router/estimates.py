@@ -45,7 +45,9 @@ def spares_streams(decode: NodeView, new_tokens: int, length: int) -> bool:
         return True
     speed, stream_tokens = decode.speed, decode.member.load.stream_tokens
     chunk = min(new_tokens + decode.queued_tokens + decode.presumed_tokens, speed.chunk_tokens)
-    limit_s = decode.capacity.itl_target_s or MAX_STEP_GROWTH * speed.model.step_s(streams, stream_tokens)
+    # A request that awaits its hand-off has two steps before its second token.
+    target_s = decode.capacity.itl_target_s / (1 + (streams > decode.member.load.streams))
+    limit_s = target_s or MAX_STEP_GROWTH * speed.model.step_s(streams, stream_tokens)
     start = length - min(new_tokens, chunk)
     return speed.model.step_s(streams, stream_tokens, start, start + chunk) <= limit_s
 

@@ -14,6 +14,8 @@ Orders = Mapping[Role, Sequence[Callable[[NodeView], Cost]]]
 
 # A prompt's own work counts more than its wait, since it also delays whoever comes next.
 WORK_WEIGHT = 2.0
+# To compute again what another node holds is work that the cluster need not do at all, and counts this much more.
+REPEAT_WEIGHT = 8.0
 # Each page that a node gains evicts another. This share of those is asked for again, and more where they leave sooner.
 REUSED_SHARE = 0.25
 # A decode step takes about as long for its weights as for so many streams.
@@ -87,10 +89,11 @@ class CacheAware:
         speed, gained_tokens = node.usual_speed, prefixes.length - prefixes.held_tokens(node)[1]
         # What other routers send for the same prefix is computed once.
         queued_tokens = node.queued_tokens + node.presumed_tokens * gained_tokens / prefixes.length
-        work_s = estimate(node, prefixes, prefixes.holder_for(node, now)[1], speed).work_s
+        new_tokens, work_s = estimate(node, prefixes, prefixes.holder_for(node, now)[1], speed)
+        repeat_s = max(0, prefixes.known_tokens + new_tokens - prefixes.length) * speed.token_s
         eviction_s = max(0.0, REUSED_SHARE + self._lead(node)) * gained_tokens * speed.token_s
         wait_s = self._blur(node) * queued_tokens * node.speed.token_s
-        return wait_s + WORK_WEIGHT * (work_s + eviction_s), node.requests, node.laps
+        return wait_s + WORK_WEIGHT * (work_s + eviction_s) + REPEAT_WEIGHT * repeat_s, node.requests, node.laps
 
     def decode_cost(self, node: NodeView, prefixes: Prefixes) -> Cost:
         missing_share = 1 - prefixes.held_tokens(node)[1] / prefixes.length

@@ -1,7 +1,7 @@
 import json
 import subprocess
 
-from baton.bench import scaling
+from baton.bench import placements, scaling
 from baton.bench.frontend.readers import _count_sse
 from tests.running import BATON
 
@@ -23,3 +23,10 @@ def test_every_scaling_row_runs_at_both_sizes(monkeypatch):
         monkeypatch.setattr(scaling, name, value)
     rows = scaling.measure()
     assert len(scaling.to_text(rows).splitlines()) == 5 and all(row.time_s and row.grown_time_s for row in rows)
+
+
+def test_a_full_fleet_is_indexed_whole_while_it_fits(monkeypatch):
+    monkeypatch.setattr(placements, "TRIALS", 3)
+    report = placements.FullFleet(3).measure()
+    assert report.stride == 1 and report.indexed_pages > report.announced_pages * 2 / 3
+    assert len(report.to_text().splitlines()) == 6 and all(row.place_s for row in report.timings)

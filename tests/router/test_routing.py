@@ -104,6 +104,14 @@ def test_a_busy_holder_lends_its_prefix_to_an_idle_node(router):
     assert (job.prefill.id, job.holder.id, job.holder.bootstrap_address, job.held_tokens) == ("p2", "p1", "there", 1000)
 
 
+@pytest.mark.parametrize(("queued_tokens", "chosen"), [(5000, "p1"), (15_000, "p2")])
+def test_a_prefix_that_cannot_be_fetched_is_computed_again_only_past_a_long_queue(router, queued_tokens, chosen):
+    busy, *_ = nodes(router, "p1 p2 d", shares_prefixes=False)
+    busy.become(load={"queued_tokens": queued_tokens})
+    busy.hold(text(0, 1000))
+    assert router.send(text(0, 1100)).prefill.id == chosen
+
+
 @pytest.mark.parametrize(
     ("holder", "where", "job", "held_tokens"),
     [
@@ -181,10 +189,11 @@ def test_pages_are_asked_for_once_there_is_a_choice_and_again_after_a_gap(router
         (500, 0, {}, False),
         (500, 0, {"load": {"costs": COSTS | {"row_s": 0.7e-4}}}, False),
         (4000, 0, {"load": {"costs": COSTS | {"row_s": 1e-5}}}, False),
-        (4050, 4000, {"load": {"running": 4}}, True),
-        (4050, 4000, {"load": {"running": 4}, "itl_target_s": 0.012}, False),
-        (4150, 4000, {"load": {"running": 4}}, False),
-        (4150, 4000, {"load": {"running": 4}, "itl_target_s": 0.03}, True),
+        (4050, 4000, {"load": {"running": 4, "streams": 4}}, True),
+        (4050, 4000, {"load": {"running": 4, "streams": 4}, "itl_target_s": 0.012}, False),
+        (4150, 4000, {"load": {"running": 4, "streams": 4}}, False),
+        (4150, 4000, {"load": {"running": 4, "streams": 4}, "itl_target_s": 0.03}, True),
+        (4150, 4000, {"load": {"running": 4, "streams": 3}, "itl_target_s": 0.03}, False),
     ],
 )
 def test_a_decode_node_computes_what_is_faster_there_and_spares_its_streams(router, length, held, decode, is_local):
