@@ -45,8 +45,8 @@ class Pod:
         argv = [re.sub(r"\$\((\w+)\)", lambda match: env[match[1]], word) for word in words]
         programs = {Path(program(name)).resolve().parent for name in ("etcd", "prometheus")}
         path = os.pathsep.join(map(str, [Path(sys.executable).parent, *programs, "/usr/bin", "/usr/sbin"]))
-        user = f"--userspec={self._user}:{self._user}"
-        script = [*self._mounts(programs), ["exec", "chroot", user, "--groups=", "root", *argv]]
+        rights = f"--reuid={self._user} --regid={self._user} --clear-groups --no-new-privs --pdeathsig=KILL".split()
+        script = [*self._mounts(programs), ["exec", "chroot", "root", "setpriv", *rights, *argv]]
         with self._network.inside(self._place), (self.folder / "log").open("ab") as log:
             self.process = subprocess.Popen(
                 ["unshare", "--mount", "sh", "-ec", "\n".join(shlex.join(map(str, line)) for line in script)],

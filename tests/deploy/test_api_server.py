@@ -75,6 +75,8 @@ def test_the_chart_installs_without_the_operator_and_its_keys_survive_an_upgrade
     assert len(set(before.values())) == 3
     install(server, "release", BUNDLED)
     assert keys() == before
+    with pytest.raises(RuntimeError, match="first run: kubectl -n release delete statefulset baton-etcd"):
+        install(server, "release", GPU)
 
 
 def test_the_scaler_moves_its_own_deployments_within_their_bounds_and_no_other(server, tmp_path, monkeypatch):

@@ -128,6 +128,16 @@ def test_with_auto_roles_the_nodes_autoscalers_follow_the_planner():
         assert "replicas" not in objects["Deployment", f"baton-{role}"]["spec"]
 
 
+def test_the_rules_and_dashboards_reach_the_operator_and_the_bundled_pods_unchanged():
+    objects = render(BUNDLED, monitoring={"operator": True})
+    rules = yaml.safe_load((CHART / "files/alerts.yml").read_text())
+    assert objects["PrometheusRule", "baton"]["spec"] == rules
+    assert yaml.safe_load(objects["ConfigMap", "baton-prometheus"]["data"]["alerts.yml"]) == rules
+    dashboards = {f"baton-{path.name}": json.loads(path.read_text()) for path in CHART.glob("files/dashboards/*.json")}
+    offered = objects["ConfigMap", "baton-dashboards"]["data"]
+    assert {name: json.loads(text) for name, text in offered.items()} == dashboards
+
+
 def test_the_images_context_holds_the_folder_of_every_link():
     kept = {line[1:] for line in (ROOT / ".dockerignore").read_text().splitlines() if line.startswith("!")}
     linked = {path.resolve().name for path in (ROOT / "src/baton").iterdir() if path.is_symlink()}

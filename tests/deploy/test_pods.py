@@ -137,9 +137,10 @@ def test_every_probe_passes_and_a_request_crosses_the_hosts(cluster):
     assert cluster.http.get("/cluster", headers={"authorization": ""}).status_code == 401
 
 
-def test_prometheus_finds_every_signal_that_a_role_is_scaled_on(cluster):
+def test_prometheus_has_the_alerts_and_every_signal_that_a_role_is_scaled_on(cluster):
     plan = json.loads(cluster.objects["ConfigMap", "baton-scaler"]["data"]["plan.json"])
     url = f"http://{cluster.pods['prometheus'].ip}:9090/api/v1/query"
+    assert cluster.http.get(url.replace("query", "rules")).json()["data"]["groups"]
     for role in ROLES:
         series = [text.partition(")")[0] for text in plan[f"baton-{role}"]["query"].split("sum(")[1:]]
         assert series

@@ -2,6 +2,11 @@
 {{- $it := list . "etcd" }}
 {{- $name := printf "%s-etcd" (include "baton.name" .) }}
 {{- $persistence := .Values.etcd.persistence }}
+{{- with lookup "apps/v1" "StatefulSet" .Release.Namespace $name }}
+{{- if ne (empty .spec.volumeClaimTemplates) (not $persistence.enabled) }}
+{{- fail (printf "etcd.persistence cannot change in place. Serving goes on without etcd, so first run: kubectl -n %s delete statefulset %s --cascade=foreground" $.Release.Namespace $name) }}
+{{- end }}
+{{- end }}
 apiVersion: v1
 kind: Service
 metadata:
