@@ -70,26 +70,3 @@ install_cpu_torch() {
   say "torch's CPU build is out of reach, so installing its default build, which is larger"
   "$python" -m pip install "torch==$cpu_torch"
 }
-
-# The tests start their own etcd, so only the program is unpacked, into .venv, and no service is installed.
-need_etcd() {
-  has etcd && return
-  if [[ -z ${BATON_PYTHON:-} ]]; then
-    say "Installing etcd into $venv"
-    { etcd_from_debian || etcd_from_conda; } >&2 && has etcd && return
-  fi
-  fail "The tests need etcd on PATH: 'apt-get install etcd-server', or 'conda install -c conda-forge etcd'."
-}
-
-etcd_from_debian() (
-  has apt-get && mkdir -p "$venv/etcd-debian" && cd "$venv/etcd-debian" || return
-  apt-get download etcd-server || { apt-get update && apt-get download etcd-server; } || return
-  dpkg --extract etcd-server_*.deb . && rm etcd-server_*.deb && ln -sf ../etcd-debian/usr/bin/etcd "$venv/bin/etcd"
-)
-
-etcd_from_conda() {
-  local conda
-  conda=$(command -v micromamba || command -v mamba || command -v conda) || return
-  "$conda" create --yes --prefix "$venv/etcd-conda" --override-channels --channel conda-forge etcd &&
-    ln -sf ../etcd-conda/bin/etcd "$venv/bin/etcd"
-}
