@@ -19,9 +19,11 @@ from baton.cluster.process import run_service
 from baton.cluster.secret import cluster_secret
 from baton.cluster.settings import Settings
 from baton.cluster.tls import mutual_tls
+from baton.cluster.tracing import open_tracer
 from baton.node.engine_process import EngineLost, EngineProcess
 from baton.node.metrics import NodeMetrics
 from baton.node.service import NodeService
+from baton.node.spans import JobSpans
 from baton.proto import node_pb2, node_pb2_grpc
 from baton.proto.admin_pb2 import AdminRequest, AdminResult
 from baton.proto.cluster_pb2 import STATE_DRAINING, STATE_PAUSED, STATE_READY, STATE_STARTING, Member, Role
@@ -53,8 +55,11 @@ async def _serve(settings: Settings, role: Role, stop: asyncio.Event) -> None:
     member = new_member(role, host, join_address(host, port), join_address(host, metrics_port))
 
     with closing(EngineProcess(settings, member.id, listener, join_address(host, listener.getsockname()[1]))) as engine:
-        async with open_membership(settings, sees_others=False) as membership:
-            node = _Node(member, secret, engine, membership, metrics)
+        async with (
+            open_tracer(settings.otlp_traces_endpoint, role_name(role), member.id) as tracer,
+            open_membership(settings, sees_others=False) as membership,
+        ):
+            node = _Node(member, secret, engine, membership, metrics, JobSpans(tracer))
             node_pb2_grpc.add_NodeServicer_to_server(node.service, server)
             await health.set_serving(False)
             await server.start()
@@ -75,13 +80,20 @@ class _Node:
     """Keeps the node's record in step with its engine, from starting to drained."""
 
     def __init__(
-        self, member: Member, secret: str, engine: EngineProcess, membership: Membership, metrics: NodeMetrics
+        self,
+        member: Member,
+        secret: str,
+        engine: EngineProcess,
+        membership: Membership,
+        metrics: NodeMetrics,
+        spans: JobSpans,
     ) -> None:
         self.service = NodeService(member, secret, engine.send, self._answer)
         self._member = member
         self._engine = engine
         self._membership = membership
         self._metrics = metrics
+        self._spans = spans
         self._drained = asyncio.Event()
 
     async def live(self, stop: asyncio.Event, health: Health) -> None:
@@ -116,6 +128,7 @@ class _Node:
         if report.HasField("load"):
             self._update(load=report.load)
         self._metrics.on_report(report)
+        self._spans.report(report.records)
         if report.drained:
             self._drained.set()
 
@@ -135,6 +148,7 @@ class _Node:
             return refused(member.id, "it is draining")
         if role != member.role:
             log.info("%s is now a %s node", member.id, role_name(role))
+            self._spans.set_role(role_name(role))
         self._update(role=role)
         return done(member.id, role=role_name(role), previous_role=role_name(member.role))
 

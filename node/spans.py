@@ -15,14 +15,22 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 
-def report_jobs(records: Iterable[JobRecord], tracer: Tracer | None) -> None:
-    for record in records:
-        if log.isEnabledFor(logging.DEBUG):
-            times = {f"{name}_s": round(end - start, 6) for name, start, end in stages(record)}
-            log.debug("job ended", extra=about(record.rid, record.traceparent, finished=record.finished, **times))
-        # With no parent, each node would begin a trace of its own.
-        if tracer and record.traceparent:
-            _trace(record, tracer)
+class JobSpans:
+    def __init__(self, tracer: Tracer | None) -> None:
+        self._tracer = tracer
+
+    def set_role(self, role: str) -> None:
+        if self._tracer:
+            self._tracer.set_role(role)
+
+    def report(self, records: Iterable[JobRecord]) -> None:
+        for record in records:
+            if log.isEnabledFor(logging.DEBUG):
+                times = {f"{name}_s": round(end - start, 6) for name, start, end in stages(record)}
+                log.debug("job ended", extra=about(record.rid, record.traceparent, finished=record.finished, **times))
+            # With no parent, each node would begin a trace of its own.
+            if self._tracer and record.traceparent:
+                _trace(record, self._tracer)
 
 
 def stages(record: JobRecord) -> Iterator[tuple[str, float, float]]:

@@ -21,6 +21,7 @@ from baton.cluster.process import run_service
 from baton.cluster.secret import cluster_secret
 from baton.cluster.settings import Settings
 from baton.cluster.tls import mutual_tls
+from baton.cluster.tracing import open_tracer
 from baton.proto import inference_pb2, inference_pb2_grpc
 from baton.proto.cluster_pb2 import ROLE_ROUTER, STATE_DRAINING, STATE_READY
 from baton.router.admin import Admin
@@ -38,6 +39,7 @@ from baton.router.request_metrics import RequestMetrics
 from baton.router.role_flags import role_targets_s
 from baton.router.roles import RolePolicy
 from baton.router.service import InferenceService
+from baton.router.spans import RouterSpans
 from baton.router.tokenizer import TextOptions
 
 TICK_S = 0.25
@@ -84,7 +86,12 @@ async def _serve(settings: Settings, stop: asyncio.Event) -> None:
     admission.observers.append(request_log)
     gc.freeze()
 
-    async with open_membership(settings) as membership:
+    async with (
+        open_tracer(settings.otlp_traces_endpoint, "router", member.id) as tracer,
+        open_membership(settings) as membership,
+    ):
+        if tracer:
+            admission.observers.insert(0, RouterSpans(tracer))
         registry.register(RouterCollector(admission, dispatcher, membership))
         streams = NodeStreams(member.id, membership, dispatcher, secret, tls)
         peers = Peers(member.id, membership, fleet, tls)
