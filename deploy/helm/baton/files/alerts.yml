@@ -23,7 +23,7 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.member }} is listed but cannot be scraped."
-          action: Restart it if it is frozen; otherwise open the way from Prometheus to its metrics port.
+          action: Wait if it still downloads its model, restart it if it is frozen, or else open its port to Prometheus.
       - alert: BatonMetricsMissing
         expr: absent(baton_members)
         for: 2m
