@@ -33,6 +33,7 @@ CLIENTS = {
     "status": "Show a running cluster.",
     "chat": "Talk to a running cluster.",
     "bench": "Measure a running cluster.",
+    "replay": "Send dumped requests again, and say which answers differ.",
     "plan": "Say how many nodes a trace needs, by simulation.",
     "doctor": "Check this machine or a running cluster, and say what to fix.",
 }
@@ -118,6 +119,7 @@ def _check(command: str, settings: Settings) -> None:
     from baton.cluster.tracing import check_tracing
     from baton.engine.tiers.flags import check_tier_flags
     from baton.gateway.labels import label_names
+    from baton.router.dumps.flags import check_dump_flags
     from baton.router.role_flags import role_targets_s
 
     if command != "gateway" and not settings.model:
@@ -139,6 +141,7 @@ def _check(command: str, settings: Settings) -> None:
     if settings.log_requests_level is not None and not settings.log_requests:
         raise StartError("--log-requests-level does nothing without --log-requests")
     role_targets_s(settings)
+    check_dump_flags(settings)
     label_names(settings.metrics_labels)
     check_tier_flags(settings.kv_host_tokens, settings.kv_store, settings.kv_store_size, settings.page_size)
     # A variable or a file may be meant for the nodes.

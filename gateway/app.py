@@ -14,7 +14,7 @@ from starlette.routing import Route
 from baton.client.client import Client
 from baton.cluster.errors import RequestError
 from baton.cluster.keys import Keys
-from baton.gateway import chat, completions, embeddings, native_routes, rerank, responses, score, views
+from baton.gateway import chat, completions, embeddings, native_routes, replay, rerank, responses, score, views
 from baton.gateway.auth import RequireKey
 from baton.gateway.errors import handle_exception, json_response
 from baton.gateway.generation import Generations
@@ -47,6 +47,7 @@ class Gateway:
             generations.route("/rerank", rerank.translate_cohere),
             generations.route("/v2/rerank", rerank.translate_cohere),
             generations.route("/v1/score", score.translate),
+            generations.route("/replay", replay.translate),
             *native_routes.routes(self._client, generations, self._keys),
             Route("/v1/models", self.models),
             Route("/v1/models/{id:path}", self.model),

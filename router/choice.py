@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Executor
 from dataclasses import dataclass
 from typing import Protocol
@@ -62,8 +62,9 @@ class Choice:
         # Set at the finish.
         self.completion_tokens = 0
         self.finish: pb.Finish | None = None
+        self.result: Sequence[float] = ()
         self.index = index
-        self._reply = reply
+        self.reply = reply
         self._common = common
         self._owner = owner
         self._is_flowing = False
@@ -81,7 +82,7 @@ class Choice:
     def on_output(self, output: Output) -> None:
         try:
             if self._is_flowing:
-                if self._reply.add(output, event := self._open_event()):
+                if self.reply.add(output, event := self._open_event()):
                     self._finish(event)
             elif self._backlog is not None:
                 self._backlog.append(output)
@@ -94,7 +95,7 @@ class Choice:
         if self._backlog is not None:
             self._backlog.append(None)
         else:
-            self._reply.abort(event := self._open_event())
+            self.reply.abort(event := self._open_event())
             self._finish(event)
 
     def close(self) -> None:
@@ -128,7 +129,7 @@ class Choice:
         if common.prompt is not None and not output.HasField("prompt"):
             output, own = Output(prompt=common.prompt), output
             output.MergeFrom(own)
-        self._reply.add(output, event)
+        self.reply.add(output, event)
         if common.read_result:
             event.result.extend(common.read_result(output))
         return event, event.ByteSize()
@@ -154,6 +155,7 @@ class Choice:
             return
         sent = self._common.stream.message(1 + size // BYTES_PER_WEIGHT).events.add()
         sent.CopyFrom(event)
+        self.result = event.result[:]
         self._is_flowing = True
         if sent.HasField("finish"):
             self._finish(sent)

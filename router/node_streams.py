@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import time
+from collections.abc import Callable
 
 import grpc
 
@@ -17,6 +18,7 @@ from baton.proto.node_pb2_grpc import NodeStub
 from baton.router.dispatcher import Dispatcher
 from baton.router.flushes import Flushes
 from baton.router.node_calls import NodeCalls
+from baton.router.node_view import NodeView
 
 REDIAL_DELAY_S = 0.25
 
@@ -55,6 +57,8 @@ class NodeStreams:
     ) -> None:
         self.flushes = Flushes(dispatcher.fleet)
         self.calls = NodeCalls()
+        # Each hears of a broken stream and its reason, while the node still has its requests.
+        self.on_lost: list[Callable[[NodeView, str], None]] = []
         self._secret = secret
         self._tls = tls
         self._router_id = router_id
@@ -83,6 +87,8 @@ class NodeStreams:
                     reason = await self._attach(node_id, NodeStub(channel))
                     if node := self._dispatcher.fleet.nodes.get(node_id):
                         level = logging.INFO if node.released else logging.WARNING
+                        for listener in self.on_lost:
+                            listener(node, reason)
                     log.log(level, "no stream to %s: %s", node_id, reason)
                     level = logging.DEBUG  # once is enough
                     self._dispatcher.on_node_lost(node_id, time.monotonic())

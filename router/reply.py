@@ -51,6 +51,8 @@ class Reply:
         self._owes_prompt = not had.output_ids
         self._completion_tokens = 0
         self._sent_characters = had.text_length
+        self._resumed_text = ""
+        self._kept: list[str] | None = None
         # Text of the resumed tokens that the caller has not had. It opens the next event.
         self._owed = self._replay(had.output_ids, had.text_length)
 
@@ -98,6 +100,13 @@ class Reply:
             text = self._parser.add(text, event, last=False)
         self._finish(event, text, pb.FINISH_REASON_ABORT)
 
+    def keep_text(self) -> None:
+        """Call before the first output. `kept_text` then gives all that the caller has had, on any router."""
+        self._kept = [self._resumed_text]
+
+    def kept_text(self) -> str:
+        return "".join(self._kept or ())
+
     def _read(self, token: int, reason: pb.FinishReason, event: pb.GenerateEvent) -> str:
         """The content that the latest token releases. Its reasoning and calls go straight into `event`."""
         if not self._detokenizer:
@@ -125,6 +134,7 @@ class Reply:
         if text_length > len(text):
             message = f"text_length is {text_length}, but output_ids give only {len(text)} characters"
             raise RequestError(message, "text_length")
+        self._resumed_text = text[:text_length]
         return text[text_length:]
 
     def _send(self, event: pb.GenerateEvent, text: str) -> None:
@@ -136,6 +146,8 @@ class Reply:
         if text:
             event.text = earlier + text
             self._sent_characters += len(text)
+            if self._kept is not None:
+                self._kept.append(text)
 
     def _finish(self, event: pb.GenerateEvent, text: str, reason: pb.FinishReason) -> None:
         held = self._stops.flush()

@@ -27,6 +27,7 @@ from baton.proto.cluster_pb2 import ROLE_ROUTER, STATE_DRAINING, STATE_READY
 from baton.router.admin import Admin
 from baton.router.admission import Admission
 from baton.router.dispatcher import Dispatcher
+from baton.router.dumps.recorder import recording
 from baton.router.intake import Intake
 from baton.router.metrics import RouterCollector
 from baton.router.node_streams import NodeStreams
@@ -89,11 +90,16 @@ async def _serve(settings: Settings, stop: asyncio.Event) -> None:
     async with (
         open_tracer(settings.otlp_traces_endpoint, "router", member.id) as tracer,
         open_membership(settings) as membership,
+        recording(settings, member.id, secret, fleet) as recorder,
     ):
         if tracer:
             admission.observers.insert(0, RouterSpans(tracer))
         registry.register(RouterCollector(admission, dispatcher, membership))
         streams = NodeStreams(member.id, membership, dispatcher, secret, tls)
+        if recorder:
+            admission.observers.append(recorder)
+            streams.on_lost.append(recorder.on_node_lost)
+            registry.register(recorder)
         peers = Peers(member.id, membership, fleet, tls)
         admin = Admin(member.id, fleet, streams.calls, peers, request_log)
         service = InferenceService(member, model_name, keys, admission, fleet, peers, streams.flushes, admin)
@@ -116,6 +122,8 @@ async def _serve(settings: Settings, stop: asyncio.Event) -> None:
                 membership.announce(member)
             dispatcher.tick(time.monotonic())
             admission.sessions.expire(time.monotonic())
+            if recorder:
+                recorder.on_tick(time.monotonic())
             if planner:
                 planner.tick(time.monotonic())
             await health.set_serving(not (admission.draining or service.why_not_ready()))

@@ -1,0 +1,1 @@
+"""Sends the requests of dumps again, and compares the answers."""
