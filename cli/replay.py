@@ -44,7 +44,7 @@ class _Trouble(click.ClickException):
 @click.option(
     "--max-concurrency", type=click.IntRange(min=1), default=512, show_default=True, help="Most requests open at once."
 )
-def replay(dumps: tuple[Path, ...], speed: float, max_concurrency: int, **flags: Any) -> int:
+def replay(dumps: tuple[Path, ...], speed: float, max_concurrency: int, **flags: Any) -> None:
     """Send the requests of dumps to a running cluster with their timing, and say which answers differ.
 
     Exits with 1 if an answer differs or a request fails, and with 2 if nothing could be replayed.
@@ -72,7 +72,7 @@ def replay(dumps: tuple[Path, ...], speed: float, max_concurrency: int, **flags:
         results = asyncio.run(sender.run(url, settings.api_key))
     if sender.late_s > LATE_S:
         _note(f"Requests were sent up to {sender.late_s:.1f} s late; see --max-concurrency.")
-    return _summarise(results, sender.late_s, settings.json)
+    click.get_current_context().exit(_summarise(results, sender.late_s, settings.json))
 
 
 def _read_cases(dumps: tuple[Path, ...]) -> list[Case]:

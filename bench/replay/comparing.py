@@ -45,11 +45,17 @@ def compare(recorded: Answer, replayed: Answer) -> Difference | None:
     if (at := character) is not None:
         return Difference(index, "text", at, _item(recorded.text, at), _item(replayed.text, at), *texts)
     for at, (then, now) in enumerate(zip_longest(recorded.result, replayed.result)):
-        if then != now and (None in (then, now) or not math.isclose(then, now, rel_tol=TOLERANCE, abs_tol=TOLERANCE)):
+        if not _are_close(then, now):
             return Difference(index, "result", at, then, now)
     if recorded.finish_reason != replayed.finish_reason:
         return Difference(index, "finish_reason", None, recorded.finish_reason, replayed.finish_reason)
     return None
+
+
+def _are_close(one: float | None, other: float | None) -> bool:
+    if one is None or other is None:
+        return one is other
+    return math.isclose(one, other, rel_tol=TOLERANCE, abs_tol=TOLERANCE)
 
 
 def _first_unequal(first: Sequence[Any], second: Sequence[Any]) -> int | None:

@@ -6,13 +6,13 @@ import traceback
 from collections.abc import AsyncIterator, Iterator, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
+from importlib.metadata import version
 
 from google.protobuf import json_format
 from prometheus_client import Metric
 from prometheus_client.core import CounterMetricFamily
 from prometheus_client.registry import Collector
 
-from baton import __version__
 from baton.cluster.dump_format import FORMAT, VERSION, Answer, Header, finish_name
 from baton.cluster.errors import StartError
 from baton.cluster.settings import Settings
@@ -126,7 +126,7 @@ async def recording(settings: Settings, router_id: str, secret: str, fleet: Flee
     if not (settings.dump_requests_folder or settings.crash_dump_folder):
         yield None
         return
-    header = Header(FORMAT, VERSION, __version__, router_id, settings=public_settings(settings))
+    header = Header(FORMAT, VERSION, version("baton-serve"), router_id, settings=public_settings(settings))
     # The same on every router, so that equal salts stay equal across their dumps.
     mask_key = hmac.digest(secret.encode(), b"dump mask", "sha256")
     folders = settings.dump_requests_folder, settings.crash_dump_folder
