@@ -10,15 +10,13 @@ from typing import NamedTuple
 
 from baton.bootstrap.landings import Landings
 from baton.bootstrap.room import COMMITTED_TIMEOUT_S, Link, Room, close_frame
-from baton.engine.core.fetch import Fetch
+from baton.engine.core.fetch import TIE_S, Fetch
 from baton.engine.core.scheduler import Scheduler
 from baton.engine.core.step_meter import StepMeter
 from baton.proto import bootstrap_pb2
 from baton.proto.bootstrap_pb2 import RoomFrame
 from baton.proto.node_pb2 import Failure, Peer
 
-# A fetch leaves the device to other requests, so it wins where computing is faster by less than this.
-TIE_S = 0.02
 # A fetch is given up after this many times what computing would have taken, but not before a new link can be up.
 PATIENCE = 2.0
 LEAST_PATIENCE_S = 1.0
@@ -68,9 +66,10 @@ class Borrower:
     def begin(self, fetch: Fetch) -> bool:
         job, page_size = fetch.sequence.job, self._scheduler.pool.page_size
         count = min(len(fetch.keys), job.held_tokens // page_size - fetch.first_page)
-        if count <= 0 or fetch.sequence.remote or not job.HasField("holder"):
+        # A holder that is named for a prefill node is of no use to the decode node, and often is that node.
+        if count <= 0 or not job.HasField("holder") or (job.HasField("prefill") and not fetch.sequence.for_peer):
             return False
-        saved_s = self._saved_s(fetch.first_page * page_size, count * page_size, len(fetch.sequence.tokens))
+        saved_s = fetch.saved_s(count, page_size, self._meter.model(), self._scheduler.chunk_tokens)
         if not self._always and count * page_size * self.token_s > saved_s + TIE_S:
             self._spent_s *= MEMORY
             self.misses["slower"] += 1
@@ -107,10 +106,6 @@ class Borrower:
 
     def forget(self, peer_id: str) -> None:
         self._warm_peers.discard(peer_id)
-
-    def _saved_s(self, start: int, tokens: int, length: int) -> float:
-        model, chunk_tokens = self._meter.model(), self._scheduler.chunk_tokens
-        return model.prompt_s(start, length, chunk_tokens) - model.prompt_s(start + tokens, length, chunk_tokens)
 
     def _time(self, loan: _Loan, page_count: int) -> None:
         if loan.began is not None:

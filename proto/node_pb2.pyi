@@ -224,12 +224,14 @@ class CacheEvents(_message.Message):
     def __init__(self, number: _Optional[int] = ..., reset: _Optional[bool] = ..., on_device: _Optional[_Iterable[int]] = ..., on_host: _Optional[_Iterable[int]] = ..., gone: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Flushed(_message.Message):
-    __slots__ = ("id", "pages")
+    __slots__ = ("id", "pages", "error")
     ID_FIELD_NUMBER: _ClassVar[int]
     PAGES_FIELD_NUMBER: _ClassVar[int]
+    ERROR_FIELD_NUMBER: _ClassVar[int]
     id: int
     pages: int
-    def __init__(self, id: _Optional[int] = ..., pages: _Optional[int] = ...) -> None: ...
+    error: str
+    def __init__(self, id: _Optional[int] = ..., pages: _Optional[int] = ..., error: _Optional[str] = ...) -> None: ...
 
 class Output(_message.Message):
     __slots__ = ("attempt", "position", "token", "logprob", "top_tokens", "top_logprobs", "finish", "cached_tokens", "listed_logprobs", "entropy", "hidden_state", "prompt", "no_token", "retractions")

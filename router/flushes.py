@@ -15,8 +15,8 @@ class Flushes:
     def __init__(self, fleet: Fleet) -> None:
         self._fleet = fleet
         self._ids = itertools.count(1)
-        # By flush id and node id: how many pages the node freed, or None if it was lost first.
-        self._answers: dict[int, dict[str, asyncio.Future[int | None]]] = {}
+        # By flush id and node id: its answer, or None if it was lost first.
+        self._answers: dict[int, dict[str, asyncio.Future[Flushed | None]]] = {}
 
     async def flush(self, timeout_s: float) -> pb.FlushCacheResponse:
         flush_id, loop = next(self._ids), asyncio.get_running_loop()
@@ -29,20 +29,23 @@ class Flushes:
                 await asyncio.wait(answers.values(), timeout=timeout_s)
         finally:
             del self._answers[flush_id]
-        pages = {node_id: answer.result() if answer.done() else None for node_id, answer in answers.items()}
-        if silent := sorted(node_id for node_id, count in pages.items() if count is None):
-            message = f"{', '.join(silent[:20])} did not confirm the flush; {len(pages) - len(silent)} other nodes did"
+        heard = {each: flushed for each, answer in answers.items() if answer.done() and (flushed := answer.result())}
+        if failed := sorted(each for each, flushed in heard.items() if flushed.error):
+            message = f"{failed[0]}: {heard[failed[0]].error} ({len(failed)} of {len(answers)} nodes failed)"
+            raise RequestError(message, code=pb.ERROR_CODE_INTERNAL)
+        if silent := sorted(answers.keys() - heard.keys()):
+            message = f"{', '.join(silent[:20])} did not confirm the flush; {len(heard)} other nodes did"
             raise RequestError(message, code=pb.ERROR_CODE_UNAVAILABLE)
-        return pb.FlushCacheResponse(nodes=len(pages), pages=sum(filter(None, pages.values())))
+        return pb.FlushCacheResponse(nodes=len(heard), pages=sum(flushed.pages for flushed in heard.values()))
 
     def on_answers(self, node_id: str, answers: Iterable[Flushed]) -> None:
         for answer in answers:
-            self._settle(answer.id, node_id, answer.pages)
+            self._settle(answer.id, node_id, answer)
 
     def on_node_lost(self, node_id: str) -> None:
         for flush_id in self._answers:
             self._settle(flush_id, node_id, None)
 
-    def _settle(self, flush_id: int, node_id: str, pages: int | None) -> None:
+    def _settle(self, flush_id: int, node_id: str, flushed: Flushed | None) -> None:
         if (answer := self._answers.get(flush_id, {}).get(node_id)) and not answer.done():
-            answer.set_result(pages)
+            answer.set_result(flushed)

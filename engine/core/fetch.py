@@ -6,8 +6,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Protocol
 
+from baton.cluster.costs import CostModel
 from baton.engine.core.page_pool import PagePool
 from baton.engine.core.sequence import Sequence
+
+# A fetch leaves the device to other requests, so it wins where computing is faster by less than this.
+TIE_S = 0.02
 
 
 @dataclass(eq=False)
@@ -24,6 +28,12 @@ class Fetch:
     source_index: int = 0
     # The sequence has ended or given its pages up, so the source may stop early.
     abandoned: bool = False
+
+    def saved_s(self, page_count: int, page_size: int, costs: CostModel, chunk_tokens: int) -> float:
+        """The computing that its first so many pages would spare."""
+        start, end = self.first_page * page_size, len(self.sequence.tokens)
+        rest_s = costs.prompt_s(start + page_count * page_size, end, chunk_tokens)
+        return costs.prompt_s(start, end, chunk_tokens) - rest_s
 
 
 class Source(Protocol):
@@ -45,11 +55,18 @@ class Fetches:
         self.sources: list[Source] = []
         self.hit_tokens: Counter[str] = Counter()
         self.ended: list[tuple[Fetch, int]] = []
+        # By attempt: sequences that wait outside the queue for another's fetch, each with that fetch's first key.
+        self.followers: dict[int, tuple[Sequence, bytes]] = {}
         self._pool = pool
         self._open: dict[Fetch, None] = {}
         # Those that a sequence still waits for, by its attempt and by their first key.
         self._by_attempt: dict[int, Fetch] = {}
         self._by_first_key: dict[bytes, Fetch] = {}
+
+    @property
+    def returning(self) -> bool:
+        """Whether a source is about to give back pages that no sequence wants."""
+        return any(fetch.abandoned for fetch in self._open)
 
     def begin(self, sequence: Sequence, stop_page: int, first_source: int) -> bool:
         """Whether a source is now filling the sequence's missing pages below `stop_page`."""
@@ -84,9 +101,17 @@ class Fetches:
             fetch.abandoned = True
             self._forget(fetch)
 
-    def brings(self, keys: list[bytes]) -> bool:
-        """Whether a fetch starts with one of these."""
-        return any(key in self._by_first_key for key in keys)
+    def follow(self, sequence: Sequence, page: int) -> bool:
+        """Whether a fetch starts with this page of the sequence, which is then one of the `followers`."""
+        keys = sequence.page_keys
+        if follows := page < len(keys) and keys[page] in self._by_first_key:
+            self.followers[sequence.attempt] = sequence, keys[page]
+        return follows
+
+    def take_followers(self) -> list[Sequence]:
+        """Those whose wait is over."""
+        done = [attempt for attempt, (_, key) in self.followers.items() if key not in self._by_first_key]
+        return [self.followers.pop(attempt)[0] for attempt in done]
 
     def held_pages(self) -> Iterator[int]:
         for fetch in self._open:

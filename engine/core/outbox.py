@@ -43,8 +43,8 @@ class Outbox:
     def fail(self, job: Job, cause: Failure.Cause, message: str) -> None:
         self._report.frames[job.router_id].failures.add(attempt=job.attempt, cause=cause, message=message)
 
-    def confirm_flush(self, router_id: str, flush_id: int, pages: int) -> None:
-        self._report.frames[router_id].flushed.add(id=flush_id, pages=pages)
+    def confirm_flush(self, router_id: str, flush_id: int, pages: int, error: str = "") -> None:
+        self._report.frames[router_id].flushed.add(id=flush_id, pages=pages, error=error)
 
     def record(self, sequence: Sequence, now: float) -> None:
         """Reports how a sequence that has ended spent its time."""

@@ -15,7 +15,7 @@ from collections.abc import Callable, Iterator
 from operator import attrgetter
 
 from baton.cluster.page_keys import extend_keys
-from baton.engine.core.fetch import Fetch, Fetches
+from baton.engine.core.fetch import Fetches
 from baton.engine.core.pacing import Budget, Pacer
 from baton.engine.core.page_pool import PagePool
 from baton.engine.core.plan import Plan, Sampled, Span
@@ -105,14 +105,20 @@ class Scheduler:
         self._planned_at = now
         plan = Plan(number=self._planned_step)
         fetched = self.fetches.take_ended()
+        for fetch, page_count in fetched:
+            fetch.sequence.computed += page_count * self.pool.page_size
+            self._publish(fetch.sequence)
         short_of_pages = not self._grow_running()
         # Pages that are about to come back may be enough, so displace nobody before they have.
-        victim = None if self._retired or self.pool.returning else self._victim(short_of_pages)
+        returning = self._retired or self.pool.returning or self.fetches.returning
+        victim = None if returning else self._victim(short_of_pages)
         if victim:
             self._displace(victim, plan)
-        for fetch, page_count in fetched:
+        for fetch, _ in fetched:
             if fetch.sequence is not victim:
-                self._resume(fetch, page_count, plan)
+                self._fetch_or_start(fetch.sequence, plan, first_source=fetch.source_index + 1)
+        for sequence in self.fetches.take_followers():
+            insort(self._waiting, sequence, key=_rank)
 
         # The chunk budget goes by rank, to running and waiting sequences alike.
         tokens, waiting = self.chunk_tokens, self._waiting
@@ -150,15 +156,14 @@ class Scheduler:
 
     def load(self) -> Load:
         uncomputed = sum(max(0, len(s.tokens) - 1 - s.computed) for s in self._admitted if not s.remote)
-        streams = [
-            len(s.tokens) for s in self._admitted if s.status is Status.RUNNING and s.computed >= s.prompt_length
-        ]
+        running = (s for s in self._admitted if s.status is Status.RUNNING and not s.for_peer)
+        streams = [len(s.tokens) for s in running if s.prompt_length <= s.computed and s.prompt_length < len(s.tokens)]
         return Load(
             streams=len(streams),
             stream_tokens=sum(streams),
             tiers={name: TierLoad(hit_tokens=tokens) for name, tokens in self.fetches.hit_tokens.items()},
             running=len(self._admitted),
-            waiting=len(self._waiting),
+            waiting=len(self._waiting) + len(self.fetches.followers),
             queued_tokens=self._waiting_tokens + uncomputed,
             kv_pages=self.pool.counts(),
             prompt_tokens_computed=self._prompt_tokens_computed,
@@ -220,8 +225,9 @@ class Scheduler:
             least_tokens = 0 if sequence.remote else 1 if self._causal else len(sequence.tokens)
             if budget.tokens < least_tokens or (hits := self._room_for(sequence, spare_pages)) is None:
                 break
-            if self.fetches.brings(sequence.page_keys[len(hits) : len(hits) + 1]):
-                break  # it will find those pages in the cache
+            if self.fetches.follow(sequence, len(hits)):  # it will find those pages in the cache
+                del self._waiting[0]
+                continue
             self._withdraw(sequence)
             insort(self._admitted, sequence, key=_rank)
             self.pool.retain(hits)
@@ -236,12 +242,6 @@ class Scheduler:
             self._fetch_or_start(sequence, plan)
             if sequence.status is Status.RUNNING:
                 self._add_span(sequence, plan, budget)
-
-    def _resume(self, fetch: Fetch, page_count: int, plan: Plan) -> None:
-        sequence = fetch.sequence
-        sequence.computed += page_count * self.pool.page_size
-        self._publish(sequence)
-        self._fetch_or_start(sequence, plan, first_source=fetch.source_index + 1)
 
     def _fetch_or_start(self, sequence: Sequence, plan: Plan, first_source: int = 0) -> None:
         if self._causal and self.fetches.begin(sequence, self._reusable_pages(sequence), first_source):
@@ -354,7 +354,8 @@ class Scheduler:
     def _withdraw(self, sequence: Sequence) -> None:
         """Takes a sequence out of its queue, and retires its pages."""
         queue = self._waiting if sequence.status is Status.WAITING else self._admitted
-        del queue[bisect_left(queue, sequence.rank, key=_rank)]
+        if not self.fetches.followers.pop(sequence.attempt, None):
+            del queue[bisect_left(queue, sequence.rank, key=_rank)]
         if sequence.status is Status.WAITING:
             self._waiting_tokens -= 0 if sequence.remote else len(sequence.tokens)
             return

@@ -7,7 +7,8 @@ from least squares on relative errors, in which older steps count for less and l
 from copy import deepcopy
 from operator import mul
 
-from baton.cluster.costs import Work
+from baton.cluster.costs import LIGHT_ROWS as LIGHT_ROWS
+from baton.cluster.costs import Work as Work
 
 # Each step that is observed leaves earlier steps of its kind this much of their weight.
 MEMORY = 0.99

@@ -2,13 +2,11 @@
 
 from collections.abc import Callable
 
-from baton.engine.core.fetch import Fetch
+from baton.engine.core.fetch import TIE_S, Fetch
 
 # The seconds of computing that a fetch's first so many pages would save.
 Saving = Callable[[Fetch, int], float]
 
-# A fetch leaves the device to other requests, so it wins where computing is faster by less than this.
-TIE_S = 0.02
 # What each read leaves of earlier ones' weight.
 MEMORY = 0.8
 RETRY_INTERVAL_S = 10.0

@@ -1,4 +1,7 @@
-"""When a sequence takes its pages from the store, and when it stops waiting for them."""
+"""When a sequence takes its pages from the store, and when it stops waiting for them.
+
+Reads that overlap share the disk, as their prompts would share the device. So each is judged by what all of them bring.
+"""
 
 import math
 from collections import Counter
@@ -16,7 +19,7 @@ from baton.engine.tiers.store_writes import StoreWrites
 LAG_SHARE = 0.25
 LEAST_LAG_S = 0.1
 FIRST_LAG_S = 0.5
-# Even a hit that is always taken is given up after this long with no page.
+# Any read is given up after this long with no page of its own.
 STUCK_AFTER_S = 10.0
 
 
@@ -24,11 +27,18 @@ STUCK_AFTER_S = 10.0
 class _Wait:
     read: StoreRead
     began: float
-    lag_s: float
-    deadline: float
+    # When it will have fallen too far behind computing, and when it will count as stuck, unless more pages come.
+    late_at: float
+    stuck_at: float
+    # The pages that have come for it, and for all reads since it began.
     arrived: int = 0
+    all_arrived: int = 0
     # Why it is being stopped before its end.
     stopped_for: str = ""
+
+    @property
+    def deadline(self) -> float:
+        return min(self.late_at, self.stuck_at)
 
 
 class StoreTier:
@@ -61,7 +71,7 @@ class StoreTier:
 
     @property
     def flushing(self) -> bool:
-        return self.writes.uncleared or any(wait.stopped_for == "flushed" for wait in self._waits.values())
+        return self.writes.clearing or any(wait.stopped_for == "flushed" for wait in self._waits.values())
 
     @property
     def deadline(self) -> float:
@@ -77,7 +87,7 @@ class StoreTier:
     def begin(self, fetch: Fetch) -> bool:
         self._lingering = [(read, stuck_at) for read, stuck_at in self._lingering if read.taken]
         saved_s = self._saving(fetch, len(fetch.keys)) if self._saving else 0.0
-        if self.writes.uncleared:
+        if self.writes.clearing or self.writes.clear_error:
             self.misses["flushed"] += 1
         elif sum(read.taken for read, stuck_at in self._lingering if stuck_at <= self._now) >= self._mover.readers:
             self.misses["stuck"] += 1
@@ -87,8 +97,8 @@ class StoreTier:
             held = enumerate(map(self._host.hold_filled, fetch.keys))
             slots = {index: slot for index, slot in held if slot is not None}
             read = StoreRead(fetch.keys, fetch.pages, slots, self._mover.batch_pages)
-            lag_s = max(self._least_lag_s, LAG_SHARE * saved_s) if self._saving else STUCK_AFTER_S
-            self._waits[fetch] = _Wait(read, self._now, lag_s, self._now + lag_s)
+            lag_s = max(self._least_lag_s, LAG_SHARE * saved_s) if self._saving else math.inf
+            self._waits[fetch] = _Wait(read, self._now, self._now + lag_s, self._now + STUCK_AFTER_S)
             self._mover.read(read)
             return True
         return False
@@ -96,9 +106,12 @@ class StoreTier:
     def tick(self, now: float) -> None:
         self._now = now
         self.writes.advance()
+        pages, saved_s = self._take_arrivals()
         for fetch, wait in list(self._waits.items()):
-            if not (wait.stopped_for or wait.read.complete) and self._is_late(fetch, wait):
-                wait.stopped_for = "slower" if self._saving else "stuck"
+            wait.all_arrived += pages
+            wait.late_at += saved_s
+            if not (wait.stopped_for or wait.read.complete) and now >= wait.deadline:
+                wait.stopped_for = "slower" if now >= wait.late_at else "stuck"
             if (wait.stopped_for or wait.read.complete or fetch.abandoned) and wait.read.stop():
                 self._end(fetch)
 
@@ -112,20 +125,24 @@ class StoreTier:
         for wait in self._waits.values():
             yield from wait.read.slots.values()
 
-    def _is_late(self, fetch: Fetch, wait: _Wait) -> bool:
-        if wait.arrived < (arrived := wait.read.arrived):
-            wait.arrived = arrived
-            wait.deadline = wait.lag_s + (wait.began + self._saving(fetch, arrived) if self._saving else self._now)
-        return self._now >= wait.deadline
+    def _take_arrivals(self) -> tuple[int, float]:
+        """How many pages have come since the last call, and the computing that they save."""
+        pages, saved_s = 0, 0.0
+        for fetch, wait in self._waits.items():
+            if wait.arrived < (arrived := wait.read.arrived):
+                pages += arrived - wait.arrived
+                saved_s += self._saving(fetch, arrived) - self._saving(fetch, wait.arrived) if self._saving else 0.0
+                wait.arrived, wait.stuck_at = arrived, self._now + STUCK_AFTER_S
+        return pages, saved_s
 
     def _end(self, fetch: Fetch) -> None:
         wait = self._waits.pop(fetch)
         read = wait.read
         page_count = 0 if wait.stopped_for == "flushed" else read.filled
         if wait.stopped_for in ("slower", "stuck"):
-            self.pace.record(max(1, read.arrived), self._now - wait.began, self._now)
+            self.pace.record(max(1, wait.all_arrived), self._now - wait.began, self._now)
         elif page_count:
-            self.pace.record(page_count, read.duration_s, self._now)
+            self.pace.record(max(page_count, wait.all_arrived), read.duration_s, self._now)
         # Where a prompt goes on beyond what was stored, nothing has been missed.
         if cause := wait.stopped_for or ("" if page_count and read.cause == "absent" else read.cause):
             self.misses[cause] += 1

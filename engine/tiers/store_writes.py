@@ -38,8 +38,12 @@ class StoreWrites:
         self._staged: deque[tuple[Use, int]] = deque()
         self._writing: deque[tuple[Future[list[str]], list[tuple[Use, int]]]] = deque()
         self._clearing: Future[None] | None = None
-        # From a flush until the store is known to be empty.
-        self.uncleared = False
+        # Why the last flush failed, if it did.
+        self.clear_error = ""
+
+    @property
+    def clearing(self) -> bool:
+        return self._clearing is not None
 
     @property
     def busy(self) -> bool:
@@ -86,7 +90,7 @@ class StoreWrites:
             future.cancel()
         for entries in (self._known, self._touches, self._owed, self._staged):
             entries.clear()
-        self._touching, self._clearing, self.uncleared = None, self._mover.clear(), True
+        self._touching, self._clearing = None, self._mover.clear()
 
     def held_slots(self) -> Iterator[int]:
         for batch in (self._staged, *(batch for _, batch in self._writing)):
@@ -125,7 +129,7 @@ class StoreWrites:
             self._owed.update(use for use in lacking if self._host.can_get(use.key))
         if self._clearing and self._clearing.done():
             error, self._clearing = self._clearing.exception(), None
-            self.uncleared = error is not None
+            self.clear_error = f"its --kv-store could not be cleared: {error}" if error else ""
             if error:
                 self.misses["io"] += 1
                 log.error("the KV store could not be flushed, and is not read until it has been: %s", error)

@@ -41,7 +41,7 @@ class Tiers:
             self._tiers.append(self._store)
         fetches.sources[:0] = self._tiers
         pool.on_retire = self._offer
-        self._flush_answers: list[Callable[[], None]] = []
+        self._flush_answers: list[Callable[[str], None]] = []
         self._progress, self._progress_at = 0, 0.0
         # Whether a node that stops should wait for the store.
         self.owes_writes = False
@@ -57,7 +57,7 @@ class Tiers:
             tier.tick(now)
         if self._flush_answers and not any(tier.flushing for tier in self._tiers):
             for answer in self._flush_answers:
-                answer()
+                answer(self._store.writes.clear_error if self._store else "")
             self._flush_answers.clear()
 
     def after_step(self, now: float, step_in_flight: bool) -> None:
@@ -70,8 +70,8 @@ class Tiers:
                 self._progress, self._progress_at = writes.progress, now
             self.owes_writes = writes.busy and now < self._progress_at + STUCK_AFTER_S
 
-    def flush(self, answer: Callable[[], None]) -> None:
-        """Goes with the pool's flush. It answers once no tier holds an older page, and never if one cannot tell."""
+    def flush(self, answer: Callable[[str], None]) -> None:
+        """Goes with the pool's flush. It answers "" once no tier holds an older page, or else why one may."""
         self._host.flush()
         for tier in self._tiers:
             tier.flush()
@@ -95,6 +95,5 @@ class Tiers:
 
     def _saved_s(self, fetch: Fetch, page_count: int) -> float:
         assert self._meter
-        model, page_size = self._meter.model(), self._scheduler.pool.page_size
-        start, length, chunk = fetch.first_page * page_size, len(fetch.sequence.tokens), self._scheduler.chunk_tokens
-        return model.prompt_s(start, length, chunk) - model.prompt_s(start + page_count * page_size, length, chunk)
+        scheduler = self._scheduler
+        return fetch.saved_s(page_count, scheduler.pool.page_size, self._meter.model(), scheduler.chunk_tokens)

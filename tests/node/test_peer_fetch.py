@@ -8,6 +8,7 @@ from baton.bootstrap.room import Delivery, LinkDown
 from baton.cluster.page_keys import short_key
 from baton.engine.core.page_pool import PagePool
 from baton.engine.core.scheduler import Scheduler
+from baton.engine.core.sequence import Sequence
 from baton.engine.core.step_meter import StepMeter
 from baton.engine.engine import Engine
 from baton.node.worker import Worker
@@ -172,3 +173,34 @@ def test_a_router_hears_of_every_page_no_later_than_of_the_last_token(holder, tu
         told = holder.told()
         known.update(*(events.on_device for events in told.cache))
     assert known == set(map(short_key, holder.scheduler.pool.cache.keys)) and len(known) == 10
+
+
+def test_a_request_that_waits_for_anothers_fetch_holds_up_nobody_and_can_be_cancelled(holder, turn):
+    node, other = Node(), job(5, [7] * 9)
+    node.command(jobs=[turn, job(3, turn.tokens, 28), job(4, turn.tokens, 28), other])
+    node.run()
+    assert [output.token for output in node.told().outputs] == right_answer(other)
+    assert node.worker.load().waiting == 2
+    node.command(cancels=[turn.attempt, 3])
+    exchange(node, holder)
+    assert [output.token for output in node.told().outputs] == right_answer(turn)
+    load = node.worker.load()
+    assert (load.kv_tokens_received, load.waiting, load.queued_tokens, load.kv_pages.in_use) == (28, 0, 0, 0)
+
+
+def test_a_retracted_request_does_not_ask_the_holder_that_was_named_for_its_prefill_node(turn):
+    """That holder is often the decode node itself."""
+    node, handed_off = Node(), job(2, turn.tokens, 28, prefill={"id": "prefill"})
+    node.scheduler.submit(Sequence(handed_off, 0))  # no longer remote, as after `adopt`
+    node.run()
+    assert not node.end.frames and [output.token for output in node.told().outputs] == right_answer(turn)
+
+
+def test_a_prompt_is_no_stream_before_its_first_token():
+    node = Node()
+    node.command(jobs=[job(1, PROMPT)])
+    streams = []
+    for _ in range(2):
+        node.worker.step(0)
+        streams.append(node.worker.load().streams)
+    assert streams == [0, 1]

@@ -231,13 +231,15 @@ async def test_slow_trials_hold_up_no_grammar_that_has_had_its_own(router, monke
 async def test_a_flush_waits_for_every_node_and_names_the_silent(router):
     nodes, flushes = (Node(router, "p"), Node(router, "d")), Flushes(router.dispatcher.fleet)
 
-    async def flush(answering, timeout_s):
+    async def flush(answering, timeout_s, error=""):
         flushing = asyncio.create_task(flushes.flush(timeout_s))
         await asyncio.sleep(0)
         for node in answering:
-            flushes.on_answers(node.id, [Flushed(id=node.flushes[-1], pages=3)])
+            flushes.on_answers(node.id, [Flushed(id=node.flushes[-1], pages=3, error=error)])
         return await flushing
 
     assert await flush(nodes, 30) == pb.FlushCacheResponse(nodes=2, pages=6)
     with pytest.raises(RequestError, match=r"^d did not confirm"):
         await flush(nodes[:1], 0.01)
+    with pytest.raises(RequestError, match=r"^d: read-only \(2 of 2"):
+        await flush(nodes, 30, "read-only")

@@ -62,7 +62,7 @@ class Node:
         self.tiers.check()
         report = self.worker.take_report()
         frame, self.drained = report.frames["router"], report.drained
-        self.flushed += [answer.id for answer in frame.flushed]
+        self.flushed += [answer.error or answer.id for answer in frame.flushed]
         for output in frame.outputs:
             self.outputs[output.attempt].append(output)
         for events in frame.cache:
@@ -163,6 +163,45 @@ def test_a_read_that_stalls_is_given_up_and_its_first_pages_are_kept(always, cau
     assert node.load("store").misses == {cause: 1}
 
 
+def test_reads_that_share_a_store_are_judged_together_since_computing_would_take_turns_too():
+    node = Node(store=stored(*range(9)), pages=64)
+    node.ask(prompt(8))
+    jobs = [node.submit(prompt(seed)) for seed in range(4)]
+    node.step()
+    while node.mover.run("read"):
+        node.now += 0.009  # the four take 0.3 s, and computing them 0.4
+        node.mover.page_s = node.now / 7
+        node.step()
+    node.settle()
+    assert [node.outputs[job.attempt][0].cached_tokens for job in jobs] == [28] * 4
+    assert node.ask(prompt(4)) == 28 and not node.load("store").misses
+
+
+def test_a_read_that_hangs_is_given_up_however_well_others_go():
+    node = Node(store=stored(*range(9)), pages=16)
+    job = node.submit(prompt(0))
+    node.step()
+    node.mover.lanes["read"].clear()
+    for seed in list(range(1, 9)) * 16:  # more than the pool holds, so all come from the store
+        node.ask(prompt(seed))
+    assert node.tiers.deadline == STUCK_AFTER_S
+    node.now = STUCK_AFTER_S
+    node.settle()
+    assert node.answer(job) == right_answer(job)
+
+
+def test_no_stream_is_retracted_for_pages_that_an_abandoned_fetch_is_about_to_return():
+    node = Node(host_pages=32, pages=12)
+    for seed in (1, 2, 3):
+        node.ask(prompt(seed))
+    node.settle()
+    stream, job = node.submit(prompt(4)[:4], 20), node.submit(prompt(1))
+    node.settle(lanes=())
+    node.settle()
+    assert [node.answer(each) for each in (stream, job)] == [right_answer(stream), right_answer(job)]
+    assert not node.worker.load().retractions
+
+
 def test_a_disk_that_takes_no_writes_holds_no_request_and_no_stop_for_long():
     node, lanes = Node(store={}, buffer_pages=7), ("down", "read")
     for seed in range(5):
@@ -222,7 +261,7 @@ def test_a_flush_is_answered_only_once_the_store_is_empty():
     assert node.flushed == [7] and node.ask(prompt(2)) == 0
 
 
-def test_a_store_that_cannot_be_cleared_is_not_read_and_no_flush_is_confirmed():
+def test_a_store_that_cannot_be_cleared_is_not_read_and_the_flush_says_why():
     node = Node(store=stored(1))
     clear = node.mover.clear
     failed = clear()
@@ -230,11 +269,11 @@ def test_a_store_that_cannot_be_cleared_is_not_read_and_no_flush_is_confirmed():
     node.mover.lanes["write"].clear()
     node.mover.clear = lambda: failed
     node.command(flushes=[7])
-    assert node.ask(prompt(1)) == 0 and not node.flushed
+    assert node.ask(prompt(1)) == 0 and "read-only" in node.flushed.pop()
     node.mover.clear = clear
     node.command(flushes=[8])
     node.settle()
-    assert node.flushed == [7, 8]
+    assert node.flushed == [8]
 
 
 def random_life(seed):
