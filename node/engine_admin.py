@@ -68,6 +68,8 @@ class EngineAdmin:
         """For the thread that receives commands, before it passes each on."""
         for call in command.frame.calls:
             self._chores.put(partial(self._obey, command.frame.router_id, call))
+        if command.drain:
+            self._chores.put(self._speed_up)
         return command
 
     def step(self, now: float) -> None:
@@ -83,6 +85,10 @@ class EngineAdmin:
             self._launched_at = now
         if self._profiler.active:
             self._profiler.follow(engine.steps, now)
+
+    def _speed_up(self, now: float) -> None:
+        """A drain needs a few more steps, and no call can reach the node any more to end its `slow_down`."""
+        self._sleep_s = 0.0
 
     def _obey(self, router_id: str, call: NodeCall, now: float) -> None:
         self._answer(router_id, call.id, partial(self._perform, call.request, now))
