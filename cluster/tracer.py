@@ -25,7 +25,7 @@ class Tracer:
 
     def set_role(self, role: str) -> None:
         service = f"{os.environ.get('OTEL_SERVICE_NAME') or 'baton'}-{role}"
-        names = {"service.name": service, "service.instance.id": self._member_id, "process.pid": os.getpid()}
+        names = {"service.name": service, "service.instance.id": self._member_id}
         provider = TracerProvider(resource=Resource.create(names), shutdown_on_exit=False)
         provider.add_span_processor(self._processor)
         self._tracer = provider.get_tracer("baton")
