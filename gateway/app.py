@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 from starlette.applications import Starlette
@@ -19,6 +20,8 @@ from baton.gateway.auth import RequireKey
 from baton.gateway.errors import handle_exception, json_response
 from baton.gateway.generation import Generations
 from baton.gateway.metrics import Metrics
+from baton.gateway.status_page.page import page_response
+from baton.gateway.status_page.snapshot import snapshot
 from baton.proto import inference_pb2 as pb
 from baton.proto.cluster_pb2 import ROLE_DECODE, ROLE_PREFILL, ROLE_ROUTER, Member
 
@@ -51,6 +54,8 @@ class Gateway:
             *native_routes.routes(self._client, generations, self._keys),
             Route("/v1/models", self.models),
             Route("/v1/models/{id:path}", self.model),
+            Route("/", page_response(), methods=["GET"]),
+            Route("/status", self.status),
             Route("/cluster", self.cluster),
             Route("/health", self.health),
             Route("/ready", self.ready),
@@ -77,16 +82,26 @@ class Gateway:
         raise RequestError(f"The model {name[:200]!r} is not served here.", "model", pb.ERROR_CODE_MODEL_NOT_FOUND)
 
     async def cluster(self, request: Request) -> Response:
+        return json_response(views.cluster_view(await self._known_cluster()))
+
+    async def status(self, request: Request) -> Response:
+        cluster, info = await self._known_cluster(), None
+        if cluster.ready or cluster.unready_reason:  # so a router has answered
+            with suppress(RequestError):
+                info = await self._client.get_model_info()
+        view = await asyncio.to_thread(snapshot, cluster, info, self._metrics.registry)
+        return json_response(view, headers={"cache-control": "no-store"})
+
+    async def _known_cluster(self) -> pb.GetClusterResponse:
         try:
-            cluster = await self._client.get_cluster()
+            return await self._client.get_cluster()
         except RequestError:
             # An operator needs this route most when the routers are down.
             members = sorted(self._members(), key=lambda member: member.id)
-            cluster = pb.GetClusterResponse(
+            return pb.GetClusterResponse(
                 nodes=[member for member in members if member.role in (ROLE_PREFILL, ROLE_DECODE)],
                 routers=[member for member in members if member.role == ROLE_ROUTER],
             )
-        return json_response(views.cluster_view(cluster))
 
     async def health(self, request: Request) -> Response:
         return json_response({"status": "ok"})

@@ -10,7 +10,8 @@ from baton.cluster.keys import Keys
 from baton.gateway.errors import error_response
 
 # Probes and scrapers carry no key, and these routes show nothing that a caller sent but custom labels.
-OPEN_PATHS = frozenset({"/health", "/ready", "/metrics"})
+# The page at the root asks for the key itself.
+OPEN_PATHS = frozenset({"/", "/health", "/ready", "/metrics"})
 
 
 class RequireKey:

@@ -53,7 +53,7 @@ def _read_file(path: Path, warn: Callable[[str], None]) -> Iterator[Record]:
                     raise _foreign(path, line) from None
                 if any(rest.strip() for rest in file):
                     raise StartError(f"{where}: it is not valid JSON in UTF-8: {error}") from None
-                warn(f"{where}: the last line is cut short, so it is left out")
+                warn(f"{where}: the last line is cut short or not JSON, so it is left out")
                 return
             # Files that were joined have several headers.
             if not has_header or (isinstance(fields, dict) and "format" in fields):
