@@ -9,7 +9,6 @@ from prometheus_client.core import GaugeMetricFamily
 
 from baton.cluster.addresses import join_address
 from baton.cluster.errors import StartError
-from baton.cluster.membership import role_name
 from baton.cluster.probes import Probes
 from baton.proto.cluster_pb2 import Member, Role, State
 
@@ -32,10 +31,10 @@ ERRORS = (
 
 
 def members_gauge(members: Iterable[Member]) -> GaugeMetricFamily:
-    counts = Counter((member.role, member.state) for member in members)
+    counts = Counter[tuple[int, int]]((member.role, member.state) for member in members)
     family = GaugeMetricFamily("baton_members", "The members that this process sees.", labels=["role", "state"])
-    for role, state in product(Role.values()[1:], State.values()[1:]):
-        family.add_metric([role_name(role), State.Name(state).removeprefix("STATE_").lower()], counts[role, state])
+    for (role_name, role), (state_name, state) in product(Role.items()[1:], State.items()[1:]):
+        family.add_metric([name.partition("_")[2].lower() for name in (role_name, state_name)], counts[role, state])
     return family
 
 
@@ -46,7 +45,7 @@ def cumulative(bounds: Sequence[float], counts: Iterable[float]) -> list[tuple[s
 
 def serve_metrics(host: str, port: int, registry: CollectorRegistry, is_ready: Callable[[], bool] | None = None) -> int:
     """Serves `registry` from a thread until the process ends, and returns the port. `is_ready` adds the probes."""
-    disable_created_metrics()  # type: ignore[no-untyped-call]
+    disable_created_metrics()  # or each series has a twin, the time of its creation
     try:
         server, _ = start_http_server(port, host, registry)
     except OSError as error:

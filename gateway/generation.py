@@ -118,11 +118,13 @@ class Generation(Response):
             await send({"type": "http.response.start", "status": 200, "headers": STREAM_HEADERS})
             try:
                 while True:
-                    frames = reply.middle_frames if meter.observe(event) else reply.frames
-                    is_large = event.HasField("prompt") and _are_large([event])
-                    body = await asyncio.to_thread(frames, event) if is_large else frames(event)
-                    if not meter.unfinished:
-                        break
+                    if meter.observe(event):
+                        body = reply.middle_frames(event)
+                    else:
+                        is_large = event.HasField("prompt") and _are_large([event])
+                        body = await asyncio.to_thread(reply.frames, event) if is_large else reply.frames(event)
+                        if not meter.unfinished:
+                            break
                     if body:
                         await send({"type": "http.response.body", "body": body, "more_body": True})
                     event = await anext(events)

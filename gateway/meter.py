@@ -32,8 +32,9 @@ def _buckets(first: int, bounds_s: tuple[float, ...]) -> Buckets:
     return Buckets(bounds_s, first, first + len(bounds_s) + 1)
 
 
-OPEN, WORKER_UP, WORKER_DEATHS, PROMPT_TOKENS, CACHED_TOKENS, COMPLETION_TOKENS = range(6)
-BETWEEN_TOKENS = _buckets(COMPLETION_TOKENS + 1, TOKEN_BUCKETS_S)
+OPEN, WORKER_UP, WORKER_DEATHS, PROMPT_TOKENS, CACHED_TOKENS, FIRST_TOKENS = range(6)
+# It also counts the completion tokens that are not among the first, which spares each token a write.
+BETWEEN_TOKENS = _buckets(FIRST_TOKENS + 1, TOKEN_BUCKETS_S)
 PER_TOKEN = _buckets(BETWEEN_TOKENS.total + 1, TOKEN_BUCKETS_S)
 FIRST_TOKEN = _buckets(PER_TOKEN.total + 1, LATENCY_BUCKETS_S)
 DURATION = _buckets(FIRST_TOKEN.total + 1, LATENCY_BUCKETS_S)
@@ -41,13 +42,6 @@ REFUSALS = dict(zip(ERRORS, count(DURATION.total + 1)))
 # By the route's number and the outcome.
 REQUESTS = dict(zip(product(range(MAX_ROUTES), OUTCOMES), count(max(REFUSALS.values()) + 1)))
 assert max(REQUESTS.values()) < ROW_CELLS
-
-
-@dataclass(slots=True)
-class _Stream:
-    first_at: float
-    latest_at: float
-    tokens: int
 
 
 class Meter:
@@ -63,7 +57,10 @@ class Meter:
         self._started_at = monotonic()
         self._is_accepted = False
         self._first_choices: set[int] = set()
-        self._streams: dict[int, _Stream] = {}
+        self._gaps = row[BETWEEN_TOKENS.first : BETWEEN_TOKENS.total + 1]
+        # When each choice's tokens came.
+        self._first_at: dict[int, float] = {}
+        self._latest_at: dict[int, float] = {}
 
     def open(self, ranges: Sequence[range]) -> None:
         """`ranges` has each prompt's choices. `close` must follow."""
@@ -72,22 +69,20 @@ class Meter:
         self._worker_row[OPEN] += 1
 
     def observe(self, event: pb.GenerateEvent) -> bool:
-        """True for an event that is neither its choice's first nor its last. Every token comes here."""
-        is_middle = True
-        if (stream := self._streams.get(event.choice)) is None:
-            is_middle = not self._observe_start(event)
+        """True for an event after its choice's first token and before its last. Every token comes here."""
+        choice = event.choice
+        if (latest_at := self._latest_at.get(choice)) is None:
+            self._observe_start(event)
         elif tokens := len(event.token_ids):
             # Tokens that arrive together share the wait for them.
-            now, row, buckets = monotonic(), self._row, BETWEEN_TOKENS
-            wait_s, stream.latest_at = now - stream.latest_at, now
-            stream.tokens += tokens
-            row[buckets.first + bisect_left(TOKEN_BUCKETS_S, wait_s / tokens)] += tokens
-            row[buckets.total] += wait_s
-            row[COMPLETION_TOKENS] += tokens
+            now = self._latest_at[choice] = monotonic()
+            wait_s, gaps = now - latest_at, self._gaps
+            gaps[bisect_left(TOKEN_BUCKETS_S, wait_s / tokens)] += tokens
+            gaps[-1] += wait_s
         if event.HasField("finish"):
             self._observe_finish(event)
             return False
-        return is_middle
+        return latest_at is not None
 
     def close(self) -> None:
         self._worker_row[OPEN] -= 1
@@ -99,27 +94,24 @@ class Meter:
         if outcome in REFUSALS and not self._is_accepted:
             self._row[REFUSALS[outcome]] += 1
 
-    def _observe_start(self, event: pb.GenerateEvent) -> bool:
+    def _observe_start(self, event: pb.GenerateEvent) -> None:
         self._is_accepted = True
         if tokens := len(event.token_ids):
             now = monotonic()
-            if not self._streams:
+            if not self._first_at:
                 FIRST_TOKEN.observe(self._row, now - self._started_at)
-            self._streams[event.choice] = _Stream(now, now, tokens)
-            self._row[COMPLETION_TOKENS] += tokens
+            self._first_at[event.choice] = self._latest_at[event.choice] = now
+            self._row[FIRST_TOKENS] += tokens
         if event.choice in self._first_choices:
             self._row[PROMPT_TOKENS] += event.accepted.prompt_tokens
-        return event.HasField("accepted")
 
     def _observe_finish(self, event: pb.GenerateEvent) -> None:
         row, now, tokens = self._row, monotonic(), event.finish.completion_tokens
-        stream = self._streams.get(event.choice)
         self.unfinished -= 1
         if not self.unfinished:
             self.outcome = FINISH_REASONS[event.finish.reason]
             DURATION.observe(row, now - self._started_at)
-        if stream and tokens > 1:
-            PER_TOKEN.observe(row, (now - stream.first_at) / (tokens - 1))
+        if tokens > 1 and event.choice in self._first_at:
+            PER_TOKEN.observe(row, (now - self._first_at[event.choice]) / (tokens - 1))
         if event.choice in self._first_choices:
             row[CACHED_TOKENS] += event.cached_tokens
-        row[COMPLETION_TOKENS] += max(0, tokens - (stream.tokens if stream else 0))

@@ -1,6 +1,6 @@
 """The gateway's Prometheus metrics, for all its workers. Only a custom label holds anything that a caller sent."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from prometheus_client import CollectorRegistry, Metric
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
@@ -14,9 +14,18 @@ from baton.gateway.meter import Meter
 from baton.gateway.tally import Tally, TallyFiles
 from baton.proto.cluster_pb2 import Member
 
-TOKENS = {"prompt": meter.PROMPT_TOKENS, "cached": meter.CACHED_TOKENS, "completion": meter.COMPLETION_TOKENS}
-# The outcome behind each cause.
-ABORTS = {"requested": "abort", "disconnected": "disconnected"}
+# For each value of a counter's label, the cells that add up to it.
+Cells = dict[str, Sequence[int]]
+TOKENS: Cells = {
+    "prompt": [meter.PROMPT_TOKENS],
+    "cached": [meter.CACHED_TOKENS],
+    "completion": [meter.FIRST_TOKENS, *range(meter.BETWEEN_TOKENS.first, meter.BETWEEN_TOKENS.total)],
+}
+REFUSALS: Cells = {cause: [cell] for cause, cell in meter.REFUSALS.items()}
+ABORTS: Cells = {
+    cause: [meter.REQUESTS[route, outcome] for route in range(meter.MAX_ROUTES)]
+    for cause, outcome in (("requested", "abort"), ("disconnected", "disconnected"))
+}
 HISTOGRAMS = {
     "time_to_first_token": (meter.FIRST_TOKEN, "From a request to its first token."),
     "time_between_tokens": (meter.BETWEEN_TOKENS, "The wait for each token after a reply's first."),
@@ -72,9 +81,10 @@ class Metrics(Collector):
         yield GaugeMetricFamily("baton_gateway_workers", "HTTP workers that serve.", plain[meter.WORKER_UP])
         yield CounterMetricFamily("baton_gateway_worker_deaths", "Workers that died.", plain[meter.WORKER_DEATHS])
         yield members_gauge(self._members())
-        yield from self._requests(sums)
+        yield self._requests(sums)
         yield self._counter("tokens", "Prompt, cached and completion tokens.", "kind", TOKENS, sums)
-        yield self._counter("refusals", "Requests that failed before a node took them.", "cause", meter.REFUSALS, sums)
+        yield self._counter("refusals", "Requests that failed before a node took them.", "cause", REFUSALS, sums)
+        yield self._counter("aborts", "Requests that were ended early.", "cause", ABORTS, sums)
         for name, (buckets, description) in HISTOGRAMS.items():
             family = HistogramMetricFamily(f"baton_gateway_{name}_seconds", description, labels=self._names)
             for values, row in sums:
@@ -82,19 +92,16 @@ class Metrics(Collector):
                 family.add_metric(values, cumulative(buckets.bounds_s, counts), row[buckets.total])
             yield family
 
-    def _counter(self, name: str, description: str, label: str, cells: dict[str, int], sums: Sums) -> Metric:
+    def _counter(self, name: str, description: str, label: str, cells: Cells, sums: Sums) -> Metric:
         family = CounterMetricFamily(f"baton_gateway_{name}", description, labels=[label, *self._names])
         for values, row in sums:
-            for word, cell in cells.items():
-                family.add_metric([word, *values], row[cell])
+            for word, own in cells.items():
+                family.add_metric([word, *values], sum(row[cell] for cell in own))
         return family
 
-    def _requests(self, sums: Sums) -> Iterator[Metric]:
+    def _requests(self, sums: Sums) -> Metric:
         requests = CounterMetricFamily(
             "baton_gateway_requests", "Generation requests that have ended.", labels=["route", "outcome", *self._names]
-        )
-        aborts = CounterMetricFamily(
-            "baton_gateway_aborts", "Requests that were ended early.", labels=["cause", *self._names]
         )
         for values, row in sums:
             for route, path in enumerate(self._routes):
@@ -102,7 +109,4 @@ class Metrics(Collector):
                 # A combination has series only for the routes that it uses.
                 for outcome, count in counts.items() if any(counts.values()) or not any(values) else ():
                     requests.add_metric([path, outcome, *values], count)
-            for cause, outcome in ABORTS.items():
-                cells = (meter.REQUESTS[route, outcome] for route in range(len(self._routes)))
-                aborts.add_metric([cause, *values], sum(row[cell] for cell in cells))
-        yield from (requests, aborts)
+        return requests
