@@ -16,6 +16,11 @@ import psutil
 BATON = (sys.executable, "-P", "-m", "baton")
 READY_LINE = re.compile(r"Baton is ready at (\S+) \(gRPC at (\S+)\)")
 
+# A new client costs 30 ms, which a poll would pay each time. No connection is kept, since tests replace gateways.
+http = httpx.Client(
+    timeout=240, trust_env=False, limits=httpx.Limits(max_connections=None, max_keepalive_connections=0)
+)
+
 
 def wait_until(predicate, timeout_s=60.0):
     """Returns the first true result of `predicate()`."""
@@ -51,7 +56,7 @@ class RunningCluster:
         return self.log_path.read_text(errors="replace")
 
     def cluster(self):
-        return httpx.get(f"{self.url}/cluster", timeout=30, trust_env=False).raise_for_status().json()
+        return http.get(f"{self.url}/cluster", timeout=30).raise_for_status().json()
 
     def nodes(self, role=None):
         return [node for node in self.cluster()["nodes"] if role in (None, node["role"])]

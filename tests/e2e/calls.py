@@ -4,17 +4,13 @@ import json
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-import httpx
 import torch
+
+from tests.running import http
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ADMIN_KEY = "admin-key-of-the-tests"
 LLAMA_8B_SHAPE = Path(__file__).parents[2] / "bench/shapes/llama-3.1-8b"
-
-# One connection for each request, so that none is kept to a gateway that a test has replaced.
-http = httpx.Client(
-    timeout=240, trust_env=False, limits=httpx.Limits(max_connections=None, max_keepalive_connections=0)
-)
 
 
 def body(input_ids, new_tokens, **params):
