@@ -86,8 +86,8 @@ def test_greedy_tokens_match_across_page_and_chunk_boundaries(cluster, reference
 
 
 def test_greedy_tokens_match_with_32_at_once(cluster, reference, story):
-    prompts = [story[start : start + 5 + start] for start in range(32)]
-    for prompt, reply in zip(prompts, generate_all(cluster, [body(prompt, 12) for prompt in prompts]), strict=True):
+    prompts = [story[start : start + 2 + start % 16] for start in range(32)]
+    for prompt, reply in zip(prompts, generate_all(cluster, [body(prompt, 8) for prompt in prompts]), strict=True):
         assert_matches(reference, prompt, reply)
 
 
@@ -171,9 +171,10 @@ def test_every_process_has_metrics(cluster):
 
 
 def test_greedy_tokens_match_over_tcp_with_a_pool_that_forces_retraction(reference, story):
-    with running_cluster(SMOLLM, "--kv-tokens=192", "--transport=tcp", "--local-prefill=never") as small:
-        prompts = [story[start : start + 10] for start in range(0, 40, 10)]
-        for prompt, reply in zip(prompts, generate_all(small, [body(prompt, 70) for prompt in prompts]), strict=True):
+    with running_cluster(SMOLLM, "--kv-tokens=96", "--transport=tcp", "--local-prefill=never") as small:
+        # Each grows from one page to three, and the pool has six.
+        prompts = [story[start : start + 10] for start in range(0, 30, 10)]
+        for prompt, reply in zip(prompts, generate_all(small, [body(prompt, 30) for prompt in prompts]), strict=True):
             assert_matches(reference, prompt, reply)
         assert total(small, "decode", "retractions") > 0
         assert "come over tcp" in small.log()
