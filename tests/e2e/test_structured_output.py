@@ -1,14 +1,11 @@
 """Grammars, biases and processors through real processes, and so across the hand-off."""
 
-import inspect
 import json
-import os
 import re
 
 import jsonschema
 
 from tests.e2e.calls import generate, generate_all, idle_nodes, post, total
-from tests.running import running_cluster
 
 SCHEMA = {
     "type": "object",
@@ -50,24 +47,15 @@ def test_each_kind_of_grammar_holds_across_the_hand_off_and_a_jump_changes_no_to
     assert refusal.status_code == 400 and "uniqueItems" in refusal.text
 
 
-def count_up(logits, prompt, output, params):
-    if len(output) == params.get("fail_at"):
-        raise ValueError("as asked")
-    logits[output[-1] + 1 if output else prompt[-1]] += 1000
-    return logits
-
-
-def test_a_processor_runs_on_both_nodes_and_its_failure_is_its_requests_alone(tiny_text_model, tmp_path, monkeypatch):
+def test_a_processor_runs_on_both_nodes_and_its_failure_is_its_requests_alone(tiny_cluster):
     def counting(**params):
         params = {"max_new_tokens": 6, "presence_penalty": 1, "custom_params": params}
         return {"input_ids": [5, 20], "sampling_params": params, "custom_logit_processor": "count"}
 
-    (tmp_path / "counting.py").write_text(inspect.getsource(count_up))
-    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
-    with running_cluster(tiny_text_model, "--logit-processors=count=counting:count_up") as cluster:
-        for position in (0, 3):  # on the prefill node, and on the decode node
-            failure = post(cluster, "/generate", counting(fail_at=position))
-            assert failure.status_code == 400 and "'count' raised ValueError: as asked" in failure.text
-        assert generate(cluster, counting())["output_ids"] == [20, 21, 22, 23, 24, 25]
-        assert post(cluster, "/generate", counting() | {"custom_logit_processor": "other"}).status_code == 400
-        assert len(idle_nodes(cluster)) == 2
+    nodes = {node["id"] for node in tiny_cluster.nodes()}
+    for position in (0, 3):  # on the prefill node, and on the decode node
+        failure = post(tiny_cluster, "/generate", counting(fail_at=position))
+        assert failure.status_code == 400 and "'count' raised ValueError: as asked" in failure.text
+    assert generate(tiny_cluster, counting())["output_ids"] == [20, 21, 22, 23, 24, 25]
+    assert post(tiny_cluster, "/generate", counting() | {"custom_logit_processor": "other"}).status_code == 400
+    assert {node["id"] for node in idle_nodes(tiny_cluster)} == nodes
