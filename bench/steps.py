@@ -43,7 +43,7 @@ class Case(NamedTuple):
 
 class Steps:
     def __init__(self, settings: Settings) -> None:
-        self.model = load_runner(settings, _random_pool, lambda progress: None)
+        self.model = load_runner(settings, random_pool, lambda progress: None)
         self._architecture = architecture_of(settings)
         self._settings = settings
         self._attempts = count(1)
@@ -156,7 +156,7 @@ def _profile(work: Callable[[], float]) -> tuple[float, list[tuple[str, float]]]
     return 1 - sum(share for _, share in shares), shares
 
 
-def _random_pool(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+def random_pool(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
     """Zeros would draw less power, and so run faster, than real keys."""
     pool = torch.empty(shape, dtype=dtype, device=device)
     for part in pool.view(-1).split(1 << 26):

@@ -15,13 +15,13 @@ from baton.bench.handoff_transfer import bare_transfer
 from baton.bench.planning.fit import fit_costs
 from baton.bench.planning.profile import Profile
 from baton.bench.planning.work import step_work
-from baton.bench.steps import Steps
+from baton.bench.steps import random_pool
 from baton.cluster.errors import StartError
 from baton.cluster.settings import Settings
 from baton.engine.core.plan import Plan, Runner, Span
 from baton.engine.core.sequence import Sequence
 from baton.engine.graphs import MOST_MIXED_ROWS
-from baton.engine.loading import LoadedModel
+from baton.engine.loading import LoadedModel, load_runner
 from baton.proto.cluster_pb2 import Capacity, Fingerprint
 from baton.proto.node_pb2 import Job
 
@@ -63,7 +63,7 @@ def measure_profile(
     settings: Settings, name: str, frontend: tuple[float, float], show: Callable[[str], None]
 ) -> Profile:
     """`frontend` holds the front end's seconds: once, and for each token."""
-    model = Steps(settings).model
+    model = load_runner(settings, random_pool, lambda progress: None)
     if not model.causal or settings.is_embedding:
         raise StartError(f"{name} generates no tokens, so it has no steps to plan with")
     pool, padded_rows = model.pool, MOST_MIXED_ROWS if model.row_multiple > 1 else 0
