@@ -10,14 +10,11 @@ from click.core import ParameterSource
 
 from baton.cli.doctor_network import check_cluster, check_etcd, check_ports, has_gateway
 from baton.cli.findings import Finding
+from baton.cli.flag_checks import check_flags
 from baton.cli.options import options_of, variable_name
 from baton.cli.remote import server_url
 from baton.cluster.errors import StartError
-from baton.cluster.keys import Keys
-from baton.cluster.membership import check_membership
 from baton.cluster.settings import Settings
-from baton.cluster.tls import check_https, mutual_tls
-from baton.router.role_flags import role_targets_s
 
 PARAMETERS = [
     click.Argument(["model"], metavar="[MODEL]", required=False, envvar=variable_name("model")),
@@ -54,16 +51,12 @@ def doctor(context: click.Context, model: str | None, **flags: Any) -> None:
 
 
 def _examine(settings: Settings) -> Iterator[Finding]:
-    from baton.cli.doctor_machine import check_machine  # it imports torch
+    from baton.bootstrap.choice import choose_transports  # these import torch
+    from baton.cli.doctor_machine import check_machine
 
     try:
-        Keys(settings.api_key, settings.admin_key)
-        mutual_tls(settings)
-        check_https(settings)
-        check_membership(settings)
-        role_targets_s(settings)
-        if settings.prefill == 0 and (settings.decode == 0 or settings.local_prefill == "never"):
-            raise StartError("with --prefill 0, and --decode 0 or --local-prefill never, no node computes a prompt")
+        check_flags("up", settings)
+        choose_transports(settings)
     except StartError as error:
         yield Finding("flags", "fault", str(error), "Correct that flag, and run the doctor again for the rest.")
         return

@@ -1,6 +1,7 @@
 """The doctor's checks of the device, the model and the memory. They use a node's own code, and load no weights."""
 
 import contextlib
+import os
 import sys
 from collections.abc import Generator, Iterator
 from dataclasses import replace
@@ -17,12 +18,12 @@ from baton.cluster.machine import gpu_count, host_memory_bytes, usable_cores
 from baton.cluster.model_files import has_tokenizer
 from baton.cluster.settings import Settings
 from baton.engine.device import pick_device, pick_dtype
-from baton.engine.loading import check_checkpoint, forecast
+from baton.engine.loading import Forecast, check_checkpoint, forecast
 from baton.engine.memory import gibibytes
 
 SAVE_MEMORY = (
-    "Lower --kv-tokens or --mem-fraction-static, start fewer nodes (--prefill 0), use --dtype bfloat16 or a smaller "
-    "model, or free the device."
+    "Lower --kv-tokens, --kv-host-tokens or --mem-fraction-static, start fewer nodes (--prefill 0), use --dtype "
+    "bfloat16 or a smaller model, or free the device."
 )
 
 
@@ -36,6 +37,8 @@ def check_machine(settings: Settings) -> Iterator[Finding]:
         yield Finding("memory", "skipped", free, "Whether that is enough depends on a usable MODEL and device.")
     else:
         yield from _check_memory(*found)
+    if settings.kv_store and not settings.url:
+        yield _check_store(Path(settings.kv_store).expanduser().absolute())
 
 
 def _check_device(settings: Settings) -> Finding:
@@ -91,11 +94,16 @@ def _check_memory(settings: Settings, weight_bytes: int) -> Iterator[Finding]:
     if settings.url:
         yield Finding("memory", "skipped", "a running cluster holds its memory already", "Leave --url out.")
         return
-    nodes = size_nodes(settings, this_machine(settings.device))
+    try:
+        nodes = size_nodes(settings, this_machine(settings.device))
+    except StartError as error:
+        yield Finding("memory", "fault", str(error), SAVE_MEMORY)
+        return
     for name in dict.fromkeys(node.device for node in nodes):
         sharing = [node for node in nodes if node.device == name]
         try:
             each = forecast(sharing[0], weight_bytes)
+            _check_tiers(settings, each)
         except StartError as error:
             yield Finding("memory", "fault", str(error), SAVE_MEMORY)
             continue
@@ -114,6 +122,21 @@ def _check_memory(settings: Settings, weight_bytes: int) -> Iterator[Finding]:
             yield Finding("memory", "warning", f"{detail}, less than one context of {each.context_length:,}", fix)
         else:
             yield Finding("memory", "ok", detail)
+
+
+def _check_tiers(settings: Settings, node: Forecast) -> None:
+    if not node.kv_tokens and (settings.kv_host_tokens or settings.kv_store):
+        raise StartError("an encoder keeps no KV, so it has no use for --kv-host-tokens or --kv-store")
+    if settings.kv_host_tokens * node.pool_bytes > node.kv_tokens * host_memory_bytes():
+        raise StartError(f"--kv-host-tokens {settings.kv_host_tokens} needs more memory than this machine has")
+
+
+def _check_store(folder: Path) -> Finding:
+    """It makes no folder, since the nodes must own it, and they may run as another user."""
+    nearest = next(path for path in (folder, *folder.parents) if os.path.lexists(path))
+    if not (os.path.isdir(nearest) and os.access(nearest, os.W_OK | os.X_OK)):
+        return Finding("store", "fault", f"{nearest} is not a folder that can be written", "Choose another --kv-store.")
+    return Finding("store", "ok", f"{folder} has {gibibytes(psutil.disk_usage(str(nearest)).free)} free")
 
 
 def _free_bytes(device: torch.device) -> int:

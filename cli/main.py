@@ -3,7 +3,6 @@
 import contextlib
 import importlib
 import logging
-import os
 import sys
 from dataclasses import replace
 from functools import partial
@@ -19,7 +18,7 @@ from baton.cli.options import flags_of, options_of, variable_name
 from baton.cluster.errors import StartError
 from baton.cluster.logs import setup_logging
 from baton.cluster.process import follow_parent
-from baton.cluster.settings import GATEWAY, ROUTER, Settings
+from baton.cluster.settings import Settings
 
 SERVERS = {
     "up": "Start and supervise a whole local cluster.",
@@ -111,39 +110,15 @@ def _check_architecture(settings: Settings, folder: Path) -> None:
 
 def _check(command: str, settings: Settings) -> None:
     """Refuses what would otherwise fail only after a download or a model load."""
+    from baton.cli.flag_checks import check_flags
     from baton.cluster.addresses import listen
-    from baton.cluster.keys import Keys
-    from baton.cluster.membership import check_membership
     from baton.cluster.secret import cluster_secret
-    from baton.cluster.tls import check_https, mutual_tls
-    from baton.cluster.tracing import check_tracing
-    from baton.engine.tiers.flags import check_tier_flags
-    from baton.gateway.labels import label_names
-    from baton.router.dumps.flags import check_dump_flags
-    from baton.router.role_flags import role_targets_s
 
     if command != "gateway" and not settings.model:
         raise StartError(f"baton {command} needs a MODEL: a folder or a Hugging Face name")
-    if command == "up" and settings.prefill == 0 and settings.local_prefill == "never":
-        raise StartError("with --prefill 0 and --local-prefill never, no node would compute a prompt")
-    if command == "up" and settings.prefill == settings.decode == 0:
-        raise StartError("with --prefill 0 and --decode 0 there would be no node")
     if command not in ("up", "gateway"):
         cluster_secret(settings)
-    # click reads an empty variable as an unset one, which here would leave the door open.
-    if command in GATEWAY | ROUTER and settings.api_key is None and os.environ.get(variable_name("api_key")) == "":
-        raise StartError(f"{variable_name('api_key')} is empty; give it a key, or unset it to serve without one")
-    Keys(settings.api_key, settings.admin_key)
-    mutual_tls(settings)
-    check_https(settings)
-    check_membership(settings)
-    check_tracing(settings.otlp_traces_endpoint)
-    if settings.log_requests_level is not None and not settings.log_requests:
-        raise StartError("--log-requests-level does nothing without --log-requests")
-    role_targets_s(settings)
-    check_dump_flags(settings)
-    label_names(settings.metrics_labels)
-    check_tier_flags(settings.kv_host_tokens, settings.kv_store, settings.kv_store_size, settings.page_size)
+    check_flags(command, settings)
     # A variable or a file may be meant for the nodes.
     source = click.get_current_context().get_parameter_source("itl_target")
     if command == "router" and source is ParameterSource.COMMANDLINE and not settings.auto_roles:

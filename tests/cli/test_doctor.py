@@ -51,3 +51,17 @@ def test_every_fault_is_found_in_one_run(model):
 def test_a_pool_that_cannot_fit_is_a_fault(model):
     status, found = examine(model, "--port=0", "--device=cpu", f"--kv-tokens={2**40}")
     assert status == 1 and found["memory"]["status"] == "fault" and "--kv-tokens" in found["memory"]["detail"]
+
+
+@pytest.mark.parametrize(
+    ("check", "flags"),
+    [
+        ("flags", "--kv-store-size=1GB"),
+        ("memory", f"--kv-host-tokens={2**40}"),
+        ("memory", f"--kv-host-tokens={2**40} --prefill=0"),
+        ("store", "--kv-store={model}/config.json/kv"),
+    ],
+)
+def test_what_up_would_refuse_is_a_fault(model, check, flags):
+    status, found = examine(model, "--port=0", "--device=cpu", *flags.format(model=model).split())
+    assert status == 1 and found[check]["status"] == "fault"
