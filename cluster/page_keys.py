@@ -10,9 +10,13 @@ from hashlib import sha256
 
 def extend_keys(keys: list[bytes], tokens: "array[int]", namespace: str, page_size: int, page_count: int) -> None:
     """Grows `keys` to cover the first `page_count` pages of `tokens`."""
-    for index in range(len(keys), page_count):
-        parent = keys[-1] if keys else sha256(b"namespace:" + namespace.encode()).digest()
-        keys.append(sha256(parent + tokens[index * page_size : (index + 1) * page_size].tobytes()).digest())
+    if page_count <= len(keys):
+        return
+    data, size = tokens[len(keys) * page_size : page_count * page_size].tobytes(), page_size * tokens.itemsize
+    key = keys[-1] if keys else sha256(b"namespace:" + namespace.encode()).digest()
+    for start in range(0, len(data), size):
+        key = sha256(key + data[start : start + size]).digest()
+        keys.append(key)
 
 
 def short_key(key: bytes) -> int:

@@ -104,7 +104,8 @@ def _step_forever(worker: Worker, admin: EngineAdmin, inbox: Inbox, report: Call
     next_load_at, last_load = 0.0, worker.load()
     while True:
         wait_s = min(max(0, worker.tiers.deadline - time.monotonic()), IDLE_WAKE_S) if worker.tiers else IDLE_WAKE_S
-        for event, arrived in inbox.take(0 if worker.engine.busy else wait_s):
+        has_work = worker.engine.busy or worker.engine.scheduler.pool.log.has_pieces_left
+        for event, arrived in inbox.take(0 if has_work else wait_s):
             worker.handle(event, arrived)
         now = time.monotonic()
         admin.step(now)

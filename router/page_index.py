@@ -10,9 +10,10 @@ A node is forgotten at once, by leaving its slot. A sweep clears the slot's bits
 """
 
 from bisect import bisect_left
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from heapq import heappop, heappush
+from math import isqrt
 
 import numpy as np
 
@@ -22,6 +23,8 @@ MAX_KEYS = 1 << 20
 # By a key's first byte, so that no dictionary takes long to grow or to sweep.
 SHARDS, SHARD_SHIFT = 256, 56
 SWEEP_KEYS = 8192
+# Of a prompt with more keys in the index, about three times their square root are looked up.
+EXACT_KEYS = 1024
 HELD, ON_DEVICE = 1, 2
 
 
@@ -132,18 +135,17 @@ class PageIndex:
         return is_next
 
     def match(self, keys: Sequence[int]) -> Match:
-        steps, bits, pages, skipped = [], self._live_bits, 0, self._read_stride - 1
+        steps, bits, pages = [], self._live_bits, 0
         shards, last = self._shards, None
-        for index, key in enumerate(keys, 1):
-            if key & skipped:
-                continue
+        for place in self._places(keys):
+            key = keys[place]
             if (found := shards[key >> SHARD_SHIFT].get(key, 0)) is not last:
                 last, fewer = found, bits & found
                 if pages and fewer != bits:
                     steps.append((pages, bits))
                 if not (bits := fewer):
                     break
-            pages = index
+            pages = place + 1
         if pages and bits:
             steps.append((pages, bits))
         return Match(steps[::-1], self._holders, self._ids)
@@ -158,6 +160,23 @@ class PageIndex:
             self.stride //= 2
             return True
         return False
+
+    def _places(self, keys: Sequence[int]) -> Iterable[int]:
+        """Which of a prompt's pages to look up."""
+        places: Sequence[int] = range(len(keys))
+        if self._read_stride > 1:
+            places = np.flatnonzero(np.asarray(keys, np.uint64) % self._read_stride == 0).tolist()
+        return places if len(places) <= EXACT_KEYS else self._skip_runs(keys, places)
+
+    def _skip_runs(self, keys: Sequence[int], places: Sequence[int]) -> Iterator[int]:
+        """Caches lose a prefix from its end. So a run is whole if it ends with the holders that it began with."""
+        run_length, before = isqrt(len(places)), None
+        for start in range(0, len(places), run_length):
+            run = places[start : start + run_length]
+            key = keys[run[-1]]
+            found = self._shards[key >> SHARD_SHIFT].get(key, 0)
+            yield from run[-1:] if found == before else run
+            before = found
 
     def _write(self, holder: _Holder, keys: Sequence[int], state: int) -> None:
         if not keys:

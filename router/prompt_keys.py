@@ -7,6 +7,9 @@ import numpy as np
 from baton.cluster.page_keys import extend_keys
 from baton.proto.node_pb2 import POOLING_FIRST, POOLING_MEAN, Job
 
+# A short key is the first of a digest's 64-bit words.
+WORDS_PER_KEY = 4
+
 
 def reusable_tokens(job: Job) -> int:
     """The leading tokens that may come from a cache. The last is always computed, and so is what is reported on."""
@@ -34,8 +37,8 @@ class PromptKeys:
             # The chain goes on from the last key, as if that page were the first.
             keys, known = self._last, len(self._last)
             first = len(self._short) - known
-            tokens = array("i", np.asarray(self._job.tokens)[first * page_size :].astype(np.intc).tobytes())
+            tokens = array("i", np.asarray(self._job.tokens, np.uint32)[first * page_size :].tobytes())
             extend_keys(keys, tokens, self._job.cache_namespace, page_size, page_count - first)
-            self._short.frombytes(b"".join([key[:8] for key in keys[known:]]))
+            self._short.frombytes(np.frombuffer(b"".join(keys[known:]), np.uint64)[::WORDS_PER_KEY].tobytes())
             self._last = keys[-1:]
         return self._short

@@ -4,6 +4,7 @@ from array import array
 import pytest
 
 from baton.cluster.page_keys import extend_keys, short_key
+from baton.engine.core import cache_log
 from baton.proto.node_pb2 import CacheEvents, Job
 from baton.router import page_index
 from baton.router.page_index import PageIndex
@@ -138,3 +139,39 @@ def test_a_growing_job_has_the_keys_that_nodes_announce():
         job.tokens.extend(rng.choices(range(2**31), k=rng.randint(1, 9)))
         extend_keys(full, array("i", job.tokens), "tenant", 4, (len(job.tokens) - 1) // 4)
         assert list(keys.reusable(4)) == list(map(short_key, full))
+
+
+def test_a_long_prompt_is_matched_exactly_from_few_of_its_keys():
+    class Counted(list):
+        reads = 0
+
+        def __getitem__(self, place):
+            self.reads += 1
+            return super().__getitem__(place)
+
+    index, [keys] = PageIndex(), branching_prompts(random.Random(0), 1, 10_000)
+    held = {"a": (1, 100), "b": (101, 4321), "c": (9999, 10_000), "d": (0, 4322)}
+    for name, (on_device, anywhere) in held.items():
+        index.add(name)
+        index.apply(name, CacheEvents(number=1, on_device=keys[:on_device], on_host=keys[on_device:anywhere]))
+    match = index.match(prompt := Counted(keys))
+    assert {name: match.pages(name) for name in held} == held and prompt.reads < 1000
+
+
+def test_a_whole_list_comes_in_pieces_and_is_right_although_the_cache_changes_meanwhile(monkeypatch):
+    monkeypatch.setattr(cache_log, "PIECE_KEYS", 10)
+    rng, log, index = random.Random(0), cache_log.CacheLog(), PageIndex()
+    keys = [rng.randbytes(32) for _ in range(100)]
+    device, log.host_keys = set(keys[:30]), set(keys[20:80])
+    index.add("node")
+    index.apply("node", CacheEvents(number=1, on_device=[7]))
+    log.subscribe("router")
+    while (news := list(log.take(device))) and log.has_pieces_left:
+        [(_, events)] = news
+        assert len(events.on_device) + len(events.on_host) <= 13 and index.apply("node", events)
+        for key in rng.sample(keys, 3):
+            rng.choice([device, log.host_keys]).symmetric_difference_update([key])
+            log.touch(key)
+    assert index.apply("node", news[0][1]) and index.match([7]).pages("node") == (0, 0)
+    for key in keys:
+        assert index.match([short_key(key)]).pages("node") == (key in device, key in device | log.host_keys)
