@@ -10,18 +10,15 @@ find them in that node's prefix cache. Choices that lose their node gather behin
 import logging
 from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import replace
-from functools import partial
 
 from baton.cluster.errors import RequestError
 from baton.proto import inference_pb2 as pb
 from baton.proto.cluster_pb2 import ROLE_DECODE, ROLE_PREFILL, STATE_READY, STATE_STARTING, Member, Role
 from baton.proto.node_pb2 import Failure, NodeFrame, Output
-from baton.router.cache_map import Prefixes
 from baton.router.journal import Affinity, Held, Journal, Siblings
+from baton.router.next_nodes import NextNodes
 from baton.router.node_view import NodeLink, NodeView
 from baton.router.placement import Fleet, Placement
-from baton.router.prompt_keys import reusable_tokens
 
 # With no progress in between, a request may lose this many different nodes: it may be what kills them.
 MAX_NODES_LOST = 5
@@ -40,6 +37,7 @@ class Dispatcher:
         self.counts: Counter[str] = Counter()
         # Those that went without a drain.
         self.lost_nodes: Counter[Role] = Counter()
+        self._next = NextNodes(fleet)
         self._router_id = router_id
         self._node_wait_s = node_wait_s
         self._new_attempt_id = new_attempt_id
@@ -122,7 +120,7 @@ class Dispatcher:
 
     def _reconsider(self, now: float) -> None:
         for journal, since in list(self._unplaced.items()):
-            if self._place(journal, now):
+            if self._next.choose(journal, now) and self._place(journal, now):
                 del self._unplaced[journal]
             elif now - since >= self._node_wait_s:
                 self._fail(journal, self.no_node_error(journal.job.max_length > journal.job.prompt_length))
@@ -176,7 +174,7 @@ class Dispatcher:
         for journal in filter(siblings.open.__contains__, waiting):
             job = journal.job
             if home and (home.member.role == ROLE_DECODE or job.max_length <= len(job.tokens) + 1):
-                placement = self._with_own_pages(journal, Placement(home), now)
+                placement = self._next.with_own_pages(journal, Placement(home), now)
                 self._begin(journal, placement, len(job.tokens) - max(job.prompt_length, placement.held_tokens), now)
             else:
                 journal.last_placement = journal.last_placement or leader.last_placement
@@ -223,8 +221,7 @@ class Dispatcher:
     def _move_away(self, node: NodeView, now: float) -> None:
         """Leaves a draining node only what no peer of its role could take, and lets it go once it has nothing."""
         for journal in self._journals_on(node):
-            prefixes = self._find(journal)
-            placement = self._take_over(journal, node, prefixes, now) or self._choose(journal, prefixes, now)
+            placement = self._next.take_over(journal, node, now) or self._next.choose(journal, now)
             if placement and any(
                 peer.member.role == node.member.role and not peer.draining for peer in placement.nodes
             ):
@@ -244,7 +241,7 @@ class Dispatcher:
             if journal.job.max_length > len(journal.job.tokens) + 1
         ]
         for journal in streams:
-            placement = self._take_over(journal, node, self._find(journal), now)
+            placement = self._next.take_over(journal, node, now)
             if placement and placement.runner.has_room(len(journal.job.tokens)):
                 self._move(journal, node, now)
         return bool(streams)
@@ -253,17 +250,21 @@ class Dispatcher:
         """Off a former prefill node. Among its new streams they would crawl, and hold up all that came after them."""
         for journal in self._journals_on(node):
             attempt = journal.attempt
-            if attempt and attempt.placement.prefill is node and len(journal.job.tokens) == attempt.start_length:
+            is_due = attempt and attempt.placement.prefill is node and len(journal.job.tokens) == attempt.start_length
+            if is_due and self._next.choose(journal, now):
                 self._move(journal, node, now)
 
     def _move(self, journal: Journal, node: NodeView, now: float) -> None:
         assert journal.attempt is not None
+        is_stream = node.id == journal.home_id
         # One that has yet to fetch its pages goes on looking for them where they are.
-        if not journal.is_moving and (node is journal.attempt.placement.computer or node.id == journal.home_id):
+        if not self._next.leaving(journal) and (is_stream or node is journal.attempt.placement.computer):
             journal.borrow_from(node, is_moving=True)
         self.counts["moves"] += 1
         journal.cause, journal.cause_details = "move", f"it left {node.id}"
         self._place_again(journal, now)
+        if is_stream and journal.attempt:
+            journal.attempt.placement.runner.expect_to_hold(len(journal.job.tokens))
 
     def _journals_on(self, node: NodeView) -> list[Journal]:
         return sorted((self._by_attempt[attempt] for attempt in node.attempts), key=lambda journal: journal.arrived)
@@ -275,60 +276,6 @@ class Dispatcher:
         if not self._place(journal, now):
             self._unplaced[journal] = now
 
-    def _leaving(self, journal: Journal) -> NodeView | None:
-        """The live node that the journal is moving off, and that has computed some of it."""
-        node = journal.lender
-        return node if node and journal.is_moving and self.fleet.nodes.get(node.id) is node else None
-
-    def _find(self, journal: Journal) -> Prefixes:
-        avoid = journal.last_placement.nodes if journal.last_placement and journal.culprits else ()
-        return self.fleet.find(journal.keys, len(journal.job.tokens), avoid, self._leaving(journal))
-
-    def _with_own_pages(self, journal: Journal, placement: Placement, now: float) -> Placement:
-        """The index lags behind a running request, so the node that it leaves is asked for every page."""
-        node = self._leaving(journal)
-        if not node or placement.holder not in (None, node) or not placement.computer.can_fetch_from(node, now):
-            return placement
-        page_size = node.capacity.fingerprint.page_size
-        held_tokens = reusable_tokens(journal.job) // page_size * page_size
-        return replace(placement, holder=node, held_tokens=held_tokens) if held_tokens else placement
-
-    def _take_over(self, journal: Journal, node: NodeView, prefixes: Prefixes, now: float) -> Placement | None:
-        """A decode node that can go on with a stream of `node` from its pages."""
-        job, prefer = journal.job, journal.affinity.latest.values() if journal.affinity else ()
-        if node.id != journal.home_id or journal.culprits:
-            return None
-        like, processor = node.capacity.fingerprint, job.sampling.processor
-        placement = self.fleet.place(
-            len(job.tokens), job.max_length, now, like, (), (), prefer, processor, prefixes, decode_alone=True
-        )
-        return placement if placement and placement.runner.can_fetch_from(node, now) else None
-
-    def _choose(self, journal: Journal, prefixes: Prefixes, now: float) -> Placement | None:
-        if (node := self._leaving(journal)) and (placement := self._take_over(journal, node, prefixes, now)):
-            return placement
-        job, prefer = journal.job, journal.affinity.latest.values() if journal.affinity else ()
-        place = partial(
-            self.fleet.place,
-            len(job.tokens),
-            job.max_length,
-            now,
-            prefer=prefer,
-            processor=job.sampling.processor,
-            prefixes=prefixes,
-        )
-        if (last := journal.last_placement) is None:
-            return place()
-        if journal.culprits:
-            # Either end of a failed hand-off may be the one that is cut off, and it now looks the idlest.
-            place = partial(place, avoid=last.nodes)
-        # A reply never changes weights in its middle, and an exact one stays on the same kind of device.
-        like = last.runner.capacity.fingerprint
-        # A draining node finishes what it has begun, if nobody else can.
-        reachable = (node for node in last.nodes if self.fleet.nodes.get(node.id) is node)
-        draining = [node for node in reachable if node.draining and not node.released]
-        return place(like) or place(like, draining)
-
     def _place(self, journal: Journal, now: float) -> bool:
         """False if the journal must wait for a node."""
         if siblings := journal.siblings:
@@ -339,10 +286,10 @@ class Dispatcher:
         is_first = journal.last_placement is None
         if is_first and journal.held and self._continue_in_place(journal, journal.held, now):
             return True
-        prefixes = self._find(journal)
-        if (placement := self._choose(journal, prefixes, now)) is None:
+        prefixes = self._next.find(journal)
+        if (placement := self._next.choose(journal, now, prefixes)) is None:
             return False
-        placement = self._with_own_pages(journal, placement, now)
+        placement = self._next.with_own_pages(journal, placement, now)
         attempt_id = self._begin(journal, placement, self.fleet.commit(placement, prefixes), now)
         if prefixes.keys:
             self.fleet.cache.promises.make(attempt_id, placement.computer, prefixes.keys)

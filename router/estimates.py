@@ -32,7 +32,7 @@ def estimate(node: NodeView, prefixes: Prefixes, peer_tokens: int, speed: Speed)
     work_s = 0.0
     for end, is_host in ((host_tokens, True), (peer_tokens, False)):
         if end > start:
-            token_s = node.host_token_s if is_host else node.received_token_s
+            token_s = node.host_token_s if is_host else speed.received_token_s
             bring_s = (end - start) * (token_s or UNMEASURED_SHARE * speed.token_s)
             if bring_s < speed.prompt_s(start, end):
                 start, work_s = end, work_s + bring_s
@@ -69,5 +69,5 @@ def is_faster_in_place(decode: NodeView, prefill: NodeView, prefixes: Prefixes, 
     speed = speed if is_alike else prefill.speed
     remote = estimate(prefill, prefixes, prefixes.holder_for(prefill, now)[1], speed)
     # The decode node joins the room and adopts the pages between its steps, which costs half a step each time.
-    handoff_s = step_s + local.new_tokens * decode.received_token_s
+    handoff_s = step_s + local.new_tokens * decode.speed.received_token_s
     return local_s <= LOCAL_TIME_SHARE * (prefill.queued_tokens * speed.token_s + remote.work_s + handoff_s)

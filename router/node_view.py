@@ -78,9 +78,8 @@ class NodeView:
         self.presumed_requests = self.presumed_tokens = 0
         costs = load.costs
         self.is_measured = costs.mixed_step_s + costs.row_s > 0
-        self.received_token_s = costs.received_token_s
-        self._kind = kind_of(self.capacity)
         self._speed: Speed | None = None
+        self._kind = kind_of(self.capacity)
         if self.is_measured:
             self._speeds.report(self._kind, costs)
         pages = load.kv_pages
@@ -140,6 +139,11 @@ class NodeView:
         self.own_tokens += token_count
         self._own_whole_tokens += length
         self.presumed_tokens += self.rivals * token_count
+        self._on_load(self)
+
+    def expect_to_hold(self, token_count: int) -> None:
+        """Takes these from its room until its next report, since a node's streams all move at one moment."""
+        self.spare_tokens -= token_count
         self._on_load(self)
 
     def has_computed(self, attempt: int) -> None:

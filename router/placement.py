@@ -78,6 +78,7 @@ class Fleet:
             node.laps = self._even_laps.get(member.role, 0.0) + (1e-9 * self._rng.random() if self._rng else 0)
         if self._policy.uses_cache and node.capacity.fingerprint.model == self._model_digest:
             self.cache.add(node)
+            self._page_size = self._page_size or node.capacity.fingerprint.page_size
         return True
 
     def remove(self, node_id: str) -> NodeView | None:

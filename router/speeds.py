@@ -22,6 +22,7 @@ class Speed:
     def __init__(self, costs: Costs, chunk_tokens: int) -> None:
         self.model = CostModel(costs)
         self.chunk_tokens = chunk_tokens or SAMPLE_TOKENS
+        self.received_token_s = costs.received_token_s
         # For a token of a typical prompt.
         self.token_s = self.prompt_s(0, SAMPLE_TOKENS) / SAMPLE_TOKENS
 
@@ -33,7 +34,7 @@ class Speeds:
     """One speed for each kind of node, from the latest report of any such node, or else of any node.
 
     Like nodes measure unlike costs. Were those believed, one node of a quiet cluster would get every new prompt, and
-    the others' caches would stay empty.
+    the others' caches would stay empty. And one slow fetch would drive a conversation to a node that has timed none.
     """
 
     def __init__(self) -> None:

@@ -110,3 +110,25 @@ def test_a_drain_sends_the_pages_along_and_the_answer_stays(cluster):
     cluster.wait_until(lambda: len(cluster.nodes("decode")) == 1)
     computed, received = counters.once(lambda _, received: received)
     assert received.total() >= 640 and computed.total() <= PAGE
+
+
+def test_a_new_router_knows_the_caches_and_a_killed_holder_fails_nothing(cluster):
+    def turn(new_tokens):
+        history.extend(rng.choices(range(256), k=new_tokens))
+        reply = generate(cluster, body(history, 100) | {"return_logprob": False})
+        history.extend(reply["output_ids"])
+        return reply["meta_info"]["cached_tokens"]
+
+    rng, history = random.Random(2), []
+    turn(600)
+    [old] = cluster.cluster()["routers"]
+    os.kill(old["pid"], signal.SIGKILL)
+    cluster.start_part("router")
+    cluster.wait_until(lambda: [each["id"] == old["id"] for each in cluster.cluster()["routers"]] == [False])
+    cluster.wait_until(lambda: router_metric(cluster, "baton_router_index_pages") > 0)
+    # Only the decode node has the reply's pages.
+    assert turn(700) >= 700 - PAGE
+
+    [prefill] = cluster.nodes("prefill")
+    os.kill(prefill["pid"], signal.SIGKILL)
+    assert turn(800) >= 1500 - PAGE

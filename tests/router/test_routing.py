@@ -6,7 +6,7 @@ from collections import Counter
 
 import pytest
 
-from baton.proto.cluster_pb2 import ROLE_PREFILL, STATE_DRAINING
+from baton.proto.cluster_pb2 import ROLE_DECODE, ROLE_PREFILL, STATE_DRAINING
 from baton.proto.inference_pb2 import FINISH_REASON_LENGTH
 from baton.proto.node_pb2 import CacheEvents, Failure, Job, Output
 from baton.router.dispatcher import Dispatcher
@@ -253,3 +253,59 @@ def test_a_moved_stream_whose_new_node_drains_too_still_fetches_from_the_first(r
     for node in (first, second):
         node.become(state=STATE_DRAINING)
     assert (third.jobs[0].holder.id, first.released, second.released) == ("d1", False, True)
+
+
+def test_a_former_decode_node_keeps_the_streams_for_which_its_peer_has_no_room(router):
+    _, old = nodes(router, "p d1")
+    for each in range(5):
+        router.send(text(each, 600))
+        old.emit(old.jobs[-1], 600, 601)
+    new = Node(router, "d2", {"kv_pages": {"free": 130}})
+    old.become(role=ROLE_PREFILL)
+    router.dispatcher.tick(0)
+    assert len(new.jobs) == len(old.cancels) == 2
+
+
+def test_a_prompt_stays_on_a_former_prefill_node_if_no_other_could_compute_it(router):
+    former, decode = nodes(router, "p1 d", computes_prompts=False)
+    Node(router, "p2", context_length=500)
+    router.send(text(0, 1000))
+    former.become(role=ROLE_DECODE)
+    router.dispatcher.tick(60)
+    assert not decode.cancels and not router.error
+
+
+def test_a_moved_prompt_whose_first_node_is_lost_takes_its_pages_from_the_second(router):
+    first, second, _, decode = nodes(router, "p1 p2 p3 d")
+    router.send(text(0, 1005))
+    first.become(state=STATE_DRAINING)
+    router.dispatcher.on_node_lost("p1", 0)
+    second.become(state=STATE_DRAINING)
+    assert (decode.jobs[-1].prefill.id, decode.jobs[-1].holder.id, second.released) == ("p3", "p2", False)
+
+
+def test_requests_that_cannot_move_cost_no_walk_of_the_index(router, monkeypatch):
+    *_, decode = nodes(router, "p1 p2 d")
+    router.send(text(0, 100))
+    decode.emit(decode.jobs[0], 100, 101)
+    decode.become(state=STATE_DRAINING)
+    assert router.send(text(1, 100)) is None
+    monkeypatch.setattr(router.dispatcher.fleet.cache, "find", lambda *_: pytest.fail("it walked the index"))
+    router.dispatcher.tick(0)
+
+
+def test_even_the_first_prompt_is_hashed_before_it_reaches_the_event_loop(router, monkeypatch):
+    nodes(router, "p d")
+    journal = Journal(Job(tokens=text(0, 100), prompt_length=100, max_length=200), router, 0.0)
+    router.dispatcher.fleet.hash_ahead(journal.keys)
+    monkeypatch.setattr("baton.router.prompt_keys.extend_keys", lambda *_: pytest.fail("it was hashed on the loop"))
+    router.dispatcher.submit(journal, 0.0)
+    assert journal.attempt
+
+
+def test_a_conversation_stays_on_its_prefill_node_although_only_that_one_has_timed_a_slow_fetch(router):
+    home = Node(router, "p1", {"costs": COSTS | {"received_token_s": 5e-4}})
+    _, decode = nodes(router, "p2 d", load={"costs": COSTS | {"received_token_s": 0}})
+    home.hold(text(0, 300))
+    decode.hold(text(0, 340))
+    assert router.send(text(0, 360)).prefill.id == "p1"

@@ -33,6 +33,7 @@ class Node:
         max_running = rng.choice([1, 3, 8])
         self.world = world
         self.alive = True
+        self.is_replaced = False
         self.frozen_until = 0.0
         self.runner = FakeRunner(pages, page_size, world.layers)
         # Steps take random times here, so a pacer's chunks are of every size.

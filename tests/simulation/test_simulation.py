@@ -18,7 +18,7 @@ from tests.simulation.world import World, simulate
 
 def test_no_fault_leaks_a_page_strands_a_request_or_changes_an_answer():
     tally = sum(map(simulate, range(600)), Counter())
-    for happening in ("mishaps", "kills", "freezes", "drains", "cuts", "router_kills"):
+    for happening in ("mishaps", "kills", "freezes", "drains", "cuts", "router_kills", "switches"):
         assert tally[happening] > 100
     for consequence in ("failovers", "moves", "retractions", "local_prefills", "received", "layer_frames"):
         assert tally[consequence] > 50

@@ -9,7 +9,7 @@ from collections import Counter
 from functools import partial
 from multiprocessing import Pool
 
-from baton.proto.cluster_pb2 import ROLE_DECODE, ROLE_PREFILL
+from baton.proto.cluster_pb2 import ROLE_DECODE, ROLE_PREFILL, STATE_READY
 from baton.proto.node_pb2 import Job, Sampling
 from tests.simulation.clients import Client
 from tests.simulation.model import VOCAB_SIZE
@@ -55,6 +55,8 @@ class World:
         # Too few for a request to be blamed for them.
         for _ in range(rng.randint(0, 3)):
             self.later(rng.uniform(0, 0.6), rng.choice(self._faults()))
+        for _ in range(rng.randint(0, 3)):
+            self.later(rng.uniform(0, 0.6), self._switch_role)
 
     def later(self, delay_s, action):
         heapq.heappush(self._events, (self.now + delay_s, next(self._order), action))
@@ -108,7 +110,8 @@ class World:
                 assert node.worker.load().queued_tokens == 0
         for router in self.routers:
             if router.alive:
-                assert not any(node.attempts or node.own_tokens for node in router.dispatcher.fleet.nodes.values())
+                for node in router.dispatcher.fleet.nodes.values():
+                    assert not (node.attempts or node.own_tokens or node.borrowers)
 
     def _random_job(self, prefixes):
         rng = self.rng
@@ -143,6 +146,7 @@ class World:
         return self.rng.choice(list(self.nodes.values()))
 
     def _replace(self, node):
+        node.is_replaced = True
         self.later(self.rng.uniform(0, 2), partial(self._add_node, node.member.role))
 
     def _kill_node(self):
@@ -154,6 +158,15 @@ class World:
         node = self._pick_node("drains")
         node.later(0, node.drain)
         self._replace(node)
+
+    def _switch_role(self):
+        ready = [node for node in self.nodes.values() if node.alive and node.member.state == STATE_READY]
+        roles = Counter(node.member.role for node in ready if not node.is_replaced)
+        if spare := [node for node in ready if roles[node.member.role] > 1 and not node.is_replaced]:
+            self.tally["switches"] += 1
+            node = self.rng.choice(spare)
+            node.member.role = ROLE_PREFILL if node.member.role == ROLE_DECODE else ROLE_DECODE
+            node.wake()
 
     def _freeze_node(self):
         node, length_s = self._pick_node("freezes"), self.rng.uniform(0.1, 8)

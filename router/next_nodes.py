@@ -1,0 +1,74 @@
+"""Which nodes get a journal's next attempt, given where its earlier ones ran and how they ended."""
+
+from dataclasses import replace
+from functools import partial
+
+from baton.router.cache_map import Prefixes
+from baton.router.journal import Journal
+from baton.router.node_view import NodeView
+from baton.router.placement import Fleet, Placement
+from baton.router.prompt_keys import reusable_tokens
+
+
+class NextNodes:
+    """It changes nothing. Without `prefixes` the index is not read, which is enough to tell whether nodes exist."""
+
+    def __init__(self, fleet: Fleet) -> None:
+        self._fleet = fleet
+
+    def leaving(self, journal: Journal) -> NodeView | None:
+        """The live node that the journal is moving off, and that has computed some of it."""
+        node = journal.lender
+        return node if node and journal.is_moving and self._is_live(node) else None
+
+    def find(self, journal: Journal) -> Prefixes:
+        avoid = journal.last_placement.nodes if journal.last_placement and journal.culprits else ()
+        return self._fleet.find(journal.keys, len(journal.job.tokens), avoid, self.leaving(journal))
+
+    def choose(self, journal: Journal, now: float, prefixes: Prefixes | None = None) -> Placement | None:
+        if (node := self.leaving(journal)) and (placement := self.take_over(journal, node, now, prefixes)):
+            return placement
+        place = self._placer(journal, now, prefixes)
+        if (last := journal.last_placement) is None:
+            return place()
+        if journal.culprits:
+            # Either end of a failed hand-off may be the one that is cut off, and it now looks the idlest.
+            place = partial(place, avoid=last.nodes)
+        # A reply never changes weights in its middle, and an exact one stays on the same kind of device.
+        like = last.runner.capacity.fingerprint
+        # A draining node finishes what it has begun, if nobody else can.
+        draining = [node for node in last.nodes if self._is_live(node) and node.draining and not node.released]
+        return place(like) or place(like, draining)
+
+    def take_over(
+        self, journal: Journal, node: NodeView, now: float, prefixes: Prefixes | None = None
+    ) -> Placement | None:
+        """A decode node that can go on with a stream of `node` from its pages."""
+        if node.id != journal.home_id or journal.culprits:
+            return None
+        placement = self._placer(journal, now, prefixes)(node.capacity.fingerprint, decode_alone=True)
+        return placement if placement and placement.runner.can_fetch_from(node, now) else None
+
+    def with_own_pages(self, journal: Journal, placement: Placement, now: float) -> Placement:
+        """The index lags behind a running request, so the node that it leaves is asked for every page."""
+        node = self.leaving(journal)
+        if not node or placement.holder not in (None, node) or not placement.computer.can_fetch_from(node, now):
+            return placement
+        page_size = node.capacity.fingerprint.page_size
+        held_tokens = reusable_tokens(journal.job) // page_size * page_size
+        return replace(placement, holder=node, held_tokens=held_tokens) if held_tokens else placement
+
+    def _placer(self, journal: Journal, now: float, prefixes: Prefixes | None) -> "partial[Placement | None]":
+        job = journal.job
+        return partial(
+            self._fleet.place,
+            len(job.tokens),
+            job.max_length,
+            now,
+            prefer=journal.affinity.latest.values() if journal.affinity else (),
+            processor=job.sampling.processor,
+            prefixes=prefixes,
+        )
+
+    def _is_live(self, node: NodeView) -> bool:
+        return self._fleet.nodes.get(node.id) is node
