@@ -221,7 +221,7 @@ class Admission:
         request.plan_events(message, prepared.job, self.intake, limits.hidden_size, self._report_thread)
         if history:
             self._join_session(request, message, history, choices[0].journal)
-        request.run(message, prepared.accepted, choices)
+        request.run(prepared.accepted, choices, message)
 
     def _join_session(
         self, request: OpenRequest, message: pb.GenerateRequest, history: History, journal: Journal

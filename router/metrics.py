@@ -22,7 +22,7 @@ COUNTERS = {
 
 
 class RouterCollector(Collector):
-    def __init__(self, admission: Admission, dispatcher: Dispatcher, membership: Membership) -> None:
+    def __init__(self, admission: Admission, dispatcher: Dispatcher, membership: Membership | None = None) -> None:
         self._membership = membership
         self._admission = admission
         self._dispatcher = dispatcher
@@ -41,4 +41,5 @@ class RouterCollector(Collector):
         for role in (ROLE_PREFILL, ROLE_DECODE):
             lost.add_metric([role_name(role)], self._dispatcher.lost_nodes[role])
         yield lost
-        yield members_gauge(self._membership.members.values())
+        if self._membership:
+            yield members_gauge(self._membership.members.values())

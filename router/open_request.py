@@ -113,9 +113,9 @@ class OpenRequest:
         """At the end, `keep` gets the prompt and reply from `start` on, or None if the request did not finish."""
         self._keep = start, keep
 
-    def run(self, message: pb.GenerateRequest, accepted: pb.Accepted, choices: list[Choice]) -> None:
+    def run(self, accepted: pb.Accepted, choices: list[Choice], message: pb.GenerateRequest | None = None) -> None:
         self.accepted, self.choices = accepted, dict.fromkeys(choices)
-        self._observers.tell("on_run", self, message)
+        self._observers.tell("on_run", self, message or pb.GenerateRequest())
         for choice in choices if self._observers else ():
             choice.journal.on_begin = partial(self._observers.tell, "on_attempt", self, choice)
         self._dispatcher.submit_choices([choice.journal for choice in choices], time.monotonic())
