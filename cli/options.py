@@ -32,6 +32,14 @@ class _Integer(click.IntRange):
     name = "integer"
 
 
+class _Choice(click.Choice[str]):
+    """Takes dashes for underscores."""
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> str:
+        spelt = str(value).replace("-", "_")
+        return super().convert(spelt if spelt in self.choices else value, param, ctx)
+
+
 def flags_of(command: str) -> list[Field[Any]]:
     return [field for field in fields(Settings) if command in field.metadata.get("commands", ())]
 
@@ -73,7 +81,7 @@ def _option(field: Field[Any]) -> click.Option:
 
 def _click_type(field: Field[Any]) -> click.ParamType[Any]:
     if get_origin(field.type) is Literal:
-        return click.Choice(get_args(field.type))
+        return _Choice(get_args(field.type))
     kind = (get_args(field.type) or [field.type])[0]  # T, or T | None
     bounds = field.metadata.get("min"), field.metadata.get("max")
     types: dict[Any, Any] = {bool: click.BOOL, str: click.STRING, int: _Integer(*bounds), float: _Number(*bounds)}

@@ -47,6 +47,10 @@ def test_a_flag_beats_a_variable_which_beats_the_file(tmp_path, monkeypatch):
     assert "prefill" not in parse("gateway")
 
 
+def test_a_choice_may_be_spelt_with_dashes():
+    assert parse("router", "m", "--routing-policy=round-robin")["routing_policy"] == "round_robin"
+
+
 @pytest.mark.parametrize(
     "text",
     [
