@@ -8,17 +8,15 @@ from tests.e2e.calls import LLAMA_8B_SHAPE, SMOLLM, body, exact, generate, gener
 from tests.running import running_cluster
 
 SAMPLING = {"temperature": 0.9, "top_p": 0.95, "top_k": 50, "frequency_penalty": 0.3, "repetition_penalty": 1.1}
-# The width of an 8B model, so that the GPU's real tiles and splits are at work.
-WIDE_LAYERS = [
-    LLAMA_8B_SHAPE,
-    "--load-format=dummy",
-    '--json-model-override-args={"num_hidden_layers": 2}',
-]
+# Real models' widths, so that the real tiles and splits are at work. More layers would repeat the same kernels.
+TWO_LAYERS = ["--load-format=dummy", '--json-model-override-args={"num_hidden_layers": 2}']
+NARROW_LAYERS = [SMOLLM, *TWO_LAYERS]
+WIDE_LAYERS = [LLAMA_8B_SHAPE, *TWO_LAYERS]
 
 
 @pytest.mark.parametrize(
     ("model", "lengths", "new_tokens"),
-    [([SMOLLM], [7, 16, 21, 70], 40), pytest.param(WIDE_LAYERS, [7, 500, 512, 1400], 700, marks=pytest.mark.gpu)],
+    [(NARROW_LAYERS, [7, 16, 21, 70], 80), pytest.param(WIDE_LAYERS, [7, 500, 512, 1400], 700, marks=pytest.mark.gpu)],
 )
 def test_batch_chunks_cache_retraction_and_hand_off_change_no_bit(model, lengths, new_tokens):
     common = [*model, "--deterministic", "--max-running-requests=16"]
@@ -41,7 +39,7 @@ def test_batch_chunks_cache_retraction_and_hand_off_change_no_bit(model, lengths
 
 @pytest.mark.parametrize(
     ("model", "length", "target_ms"),
-    [([SMOLLM, *WIDE_LAYERS[1:]], 60, 1), pytest.param(WIDE_LAYERS, 6000, 2, marks=pytest.mark.gpu)],
+    [(NARROW_LAYERS, 60, 1), pytest.param(WIDE_LAYERS, 6000, 2, marks=pytest.mark.gpu)],
 )
 def test_chunks_sized_for_an_itl_target_change_no_bit(model, length, target_ms):
     request = body(random.Random(0).choices(range(20_000), k=length), 4, seed=1, **SAMPLING)
