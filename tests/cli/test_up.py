@@ -9,12 +9,11 @@ import subprocess
 import sys
 from pathlib import Path
 
-import httpx
 import psutil
 import pytest
 
 from tests.models.tiny import tiny_model
-from tests.running import is_gone, running_cluster, wait_until
+from tests.running import http, is_gone, running_cluster, wait_until
 
 ROOT = Path(__file__).parents[2]
 
@@ -44,7 +43,7 @@ def part(cluster, command):
 def send_printed_request(cluster):
     line = cluster.wait_until(lambda: re.search(r"curl .*\n", cluster.log())).group()
     _, url, _, _, _, body = shlex.split(line)
-    return httpx.post(url, json=json.loads(body), timeout=120, trust_env=False).raise_for_status().json()
+    return http.post(url, json=json.loads(body)).raise_for_status().json()
 
 
 def test_it_serves_restarts_what_ends_on_the_same_ports_and_leaves_nothing_after_ctrl_c(model, private):
@@ -91,13 +90,19 @@ def pip(*args):
     )
 
 
-@pytest.mark.parametrize("source", ["wheel", "git"])
-def test_an_install_serves_outside_the_checkout_and_nothing_outlives_a_kill(source, model, private, tmp_path):
-    if source == "wheel":
-        subprocess.run(["git", "clone", "-q", ROOT, tmp_path / "clone"], check=True)
-        pip("wheel", tmp_path / "clone", "--wheel-dir", tmp_path)
-    site = tmp_path / "site"
-    pip("install", "--target", site, next(tmp_path.glob("*.whl"), f"git+{ROOT.as_uri()}"))
+def installed(source, site):
+    """The package's files and its command, by path."""
+    pip("install", "--no-compile", "--target", site, source)
+    files = [site / "bin/baton", *(site / "baton").rglob("*")]
+    return {file.relative_to(site): file.read_bytes() for file in files if file.is_file()}
+
+
+def test_an_install_serves_outside_the_checkout_and_nothing_outlives_a_kill(model, private, tmp_path):
+    clone, site = tmp_path / "clone", tmp_path / "site"
+    subprocess.run(["git", "clone", "-q", ROOT, clone], check=True)
+    pip("wheel", clone, "--wheel-dir", tmp_path)
+    # The two are equal, so only one is started: its first start compiles the CPU kernels.
+    assert installed(next(tmp_path.glob("*.whl")), site) == installed(f"git+{clone.as_uri()}", tmp_path / "from-git")
     env = private | {"PYTHONPATH": str(site)}
     with running_cluster(model, "--prefill=0", "--no-restart", env=env, baton=[site / "bin/baton"]) as cluster:
         assert send_printed_request(cluster)["output_ids"]
