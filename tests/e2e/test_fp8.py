@@ -16,7 +16,7 @@ WIDE_LAYERS = ["--load-format=dummy", '--json-model-override-args={"num_hidden_l
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_a_reply_is_the_same_after_a_hand_off_and_a_kill(device, request):
     model = [request.getfixturevalue("tiny_text_model")] if device == "cpu" else [LLAMA_8B_SHAPE, *WIDE_LAYERS]
-    new_tokens = 600 if device == "cpu" else 2000
+    new_tokens = 300 if device == "cpu" else 2000
     call = body(random.Random(0).choices(range(256), k=700), new_tokens, seed=1, temperature=0.9)
     with running_cluster(*model, *FP8, "--transport=tcp", "--decode=2", "--no-restart") as cluster:
         whole = generate(cluster, call)

@@ -8,7 +8,7 @@ import pytest
 from tests.cluster.etcd_server import etcd_servers
 from tests.e2e.calls import assert_matches, body, generate, generate_all, idle_nodes, total
 from tests.models.tiny import tiny_model
-from tests.running import running_cluster
+from tests.running import running_cluster, wait_until
 
 
 def prompts(count, seed=0):
@@ -54,9 +54,13 @@ def test_a_single_node_serves_and_nodes_join_and_leave_through_etcd(tmp_path):
         assert [node["prompt_tokens_computed"] for node in idle_nodes(cluster)] == [prompt_tokens]
 
         joiners = [cluster.start_part(role) for role in ("prefill", "prefill", "decode")]
-        while [node["state"] for node in cluster.nodes()] != ["ready"] * 4:
+
+        def serves_and_all_have_joined():
             generate(cluster, body([5, 6, 7], 4))
             assert all(joiner.poll() is None for joiner in joiners)
+            return [node["state"] for node in cluster.nodes()] == ["ready"] * 4
+
+        wait_until(serves_and_all_have_joined, 240)
         computed = total(cluster, "decode", "prompt_tokens_computed")
         assert_serves(cluster, reference, count=16, seed=1)
         for node in idle_nodes(cluster):
