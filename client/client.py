@@ -219,13 +219,13 @@ class Client:
         try:
             return await getattr(link.stub, method)(request, timeout=timeout_s, metadata=metadata)
         except grpc.aio.AioRpcError as error:
+            detail = dict(tuple(error.trailing_metadata() or ())).get(ERROR_KEY)
             if error.code() in REFUSALS:
-                if detail := dict(tuple(error.trailing_metadata() or ())).get(ERROR_KEY):
+                if detail:
                     raise RequestError.from_proto(pb.Error.FromString(detail)) from None
                 raise RequestError(error.details(), code=REFUSALS[error.code()]) from None
-            raise RouterLost(
-                f"Router {link.address} did not answer ({error.code().name}: {error.details()})."
-            ) from None
+            silence = f"Router {link.address} did not answer ({error.code().name}: {error.details()})."
+            raise RouterLost(error.details() if detail else silence) from None
         except grpc.aio.UsageError:  # the link was closed while we asked another
             raise RouterLost(f"Router {link.address} has left.") from None
 

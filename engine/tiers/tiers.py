@@ -37,7 +37,7 @@ class Tiers:
             self._tiers.append(HostTier(pool, fetches, self._host, mover, host_pages, saving))
         if store:
             writes = StoreWrites(self._host, store, buffer_pages, pool.total_pages + self._host.total_slots, clock_ns)
-            self._store = StoreTier(fetches, self._host, store, writes, saving)
+            self._store = StoreTier(fetches, self._host, store, writes, self._store_saved_s if meter else None)
             self._tiers.append(self._store)
         fetches.sources[:0] = self._tiers
         pool.on_retire = self._offer
@@ -97,3 +97,7 @@ class Tiers:
         assert self._meter
         scheduler = self._scheduler
         return fetch.saved_s(page_count, scheduler.pool.page_size, self._meter.model(), scheduler.chunk_tokens)
+
+    def _store_saved_s(self, fetch: Fetch, page_count: int) -> float:
+        """Before a hand-off it saves only a transfer, and the prefill node would then read the same pages."""
+        return 0.0 if fetch.sequence.remote else self._saved_s(fetch, page_count)

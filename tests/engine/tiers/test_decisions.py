@@ -3,6 +3,7 @@
 import itertools
 import random
 from collections import Counter, defaultdict
+from unittest.mock import Mock
 
 import pytest
 
@@ -332,3 +333,14 @@ def random_life(seed):
 def test_no_order_of_copies_faults_and_flushes_changes_an_answer_or_leaks_a_page():
     tally = sum(map(random_life, range(40)), Counter())
     assert {"host", "store", "corrupt", "slower", "stuck", "busy", "flushed"} <= tally.keys()
+
+
+@pytest.mark.parametrize(("page_s", "first_page"), [(0.001, 7), (0.01, 0)])
+def test_before_a_hand_off_only_a_quick_store_is_read(page_s, first_page):
+    node, link = Node(store=stored(1, 2)), Mock(peer_id="peer")
+    node.worker.receiver._dial, node.mover.page_s = lambda peer: link, page_s
+    assert node.ask(prompt(1)) == 28
+    node.settle()
+    node.submit(prompt(2), 2, prefill={"id": "peer"})
+    node.settle()
+    assert link.send.call_args.args[0].join.first_page == first_page
