@@ -43,7 +43,8 @@ class Node:
         )
         leases = Leases(memoryview(bytearray(LEASE_TABLE_BYTES)).cast("Q"))
         engine = Engine(self.scheduler, self.runner)
-        self.worker = Worker(engine, 128, leases, Landings(), None, meter=meter, tiers=self.tiers)
+        self.link = Mock(peer_id="peer")
+        self.worker = Worker(engine, 128, leases, Landings(), lambda peer: self.link, meter=meter, tiers=self.tiers)
         self.outputs, self.flushed, self.drained, self.places = defaultdict(list), [], False, {}
         self._attempts = itertools.count(1)
         self.command(wants_cache=True)
@@ -59,7 +60,8 @@ class Node:
 
     def step(self):
         self.worker.step(self.now)
-        self.scheduler.pool.check(self.scheduler.held_pages())
+        in_rooms = [page for room in self.worker.receiver.rooms.values() for page in room.held_pages]
+        self.scheduler.pool.check([*self.scheduler.held_pages(), *in_rooms])
         self.tiers.check()
         report = self.worker.take_report()
         frame, self.drained = report.frames["router"], report.drained
@@ -337,10 +339,10 @@ def test_no_order_of_copies_faults_and_flushes_changes_an_answer_or_leaks_a_page
 
 @pytest.mark.parametrize(("page_s", "first_page"), [(0.001, 7), (0.01, 0)])
 def test_before_a_hand_off_only_a_quick_store_is_read(page_s, first_page):
-    node, link = Node(store=stored(1, 2)), Mock(peer_id="peer")
-    node.worker.receiver._dial, node.mover.page_s = lambda peer: link, page_s
+    node = Node(store=stored(1, 2))
+    node.mover.page_s = page_s
     assert node.ask(prompt(1)) == 28
     node.settle()
     node.submit(prompt(2), 2, prefill={"id": "peer"})
     node.settle()
-    assert link.send.call_args.args[0].join.first_page == first_page
+    assert node.link.send.call_args.args[0].join.first_page == first_page
