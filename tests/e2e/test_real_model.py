@@ -171,8 +171,8 @@ def test_every_process_has_metrics(cluster):
 
 
 def test_greedy_tokens_match_over_tcp_with_a_pool_that_forces_retraction(reference, story):
-    with running_cluster(SMOLLM, "--kv-tokens=96", "--transport=tcp", "--local-prefill=never") as small:
-        # Each grows from one page to three, and the pool has six.
+    with running_cluster(SMOLLM, "--kv-tokens=112", "--transport=tcp", "--local-prefill=never") as small:
+        # Each grows from one page to three, and the pool has seven.
         prompts = [story[start : start + 10] for start in range(0, 30, 10)]
         for prompt, reply in zip(prompts, generate_all(small, [body(prompt, 30) for prompt in prompts]), strict=True):
             assert_matches(reference, prompt, reply)
