@@ -4,6 +4,7 @@ import copy
 import random
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 from baton.cluster.keys import Keys
 from baton.gateway.admin_routes import CALLS
@@ -34,6 +35,7 @@ GOOD = [
     ("/generate", {"text": ["x", "y"], "sampling_params": SAMPLING, "return_logprob": True, "logprob_start_len": 0}),
     ("/generate", {"input_ids": [5, 6], "return_logprob": True, "token_ids_logprob": [1], "return_entropy": True}),
     ("/generate", {"input_embeds": [[0.5] * 64], "return_hidden_states": True, "stream": True}),
+    ("/replay", {"input_ids": {"ids": [5, 6]}, "sampling_params": {"temperature": 0.5, "seed": 1, "n": 2}}),
     ("/v1/embeddings", {"input": ["x", "y"], "encoding_format": "base64"}),
     ("/encode", {"input_ids": [[5, 6]]}),
     *((f"{prefix}/rerank", RERANK) for prefix in ("", "/v1", "/v2")),
@@ -81,7 +83,7 @@ def damaged(rng, good, names):
 
 
 def kept_short(path, payload):
-    if path == "/generate":
+    if path in ("/generate", "/replay"):
         params = payload.get("sampling_params") or {}
         return payload | {"sampling_params": params | {"max_new_tokens": 3}} if isinstance(params, dict) else payload
     name = {"completions": "max_tokens", "responses": "max_output_tokens"}.get(path.rpartition("/")[2])
@@ -89,7 +91,7 @@ def kept_short(path, payload):
 
 
 def test_no_body_gives_a_5xx_or_harms_a_request_beside_it(tiny_cluster):
-    routes = Gateway(None, list, Keys()).app().routes
+    routes = Gateway(SimpleNamespace(tracer=None), list, Keys()).app().routes
     admin_paths = {f"/{name}" for name in CALLS}  # which test_admin.py damages, on a cluster of its own
     assert {path for path, _ in GOOD} | admin_paths == {route.path for route in routes if "POST" in route.methods}
     send_beside_a_bystander(tiny_cluster, GOOD, 500, bystander_tokens=60)
