@@ -138,6 +138,8 @@ class RouterLoad:
         frame = NodeFrame(outputs=[first, last], member=node.member)
         started_s = time.perf_counter()
         self._dispatcher.on_frame(node.member.id, node, frame, time.monotonic())
+        if job.attempt % TURNS_PER_ROUND == 0:
+            self._dispatcher.tick(time.monotonic())
         return time.perf_counter() - started_s + await self._admit()
 
     async def _admit(self) -> float:

@@ -6,6 +6,7 @@ is cryptographic because a collision would hand one tenant another's KV.
 
 from array import array
 from hashlib import sha256
+from struct import iter_unpack
 
 
 def extend_keys(keys: list[bytes], tokens: "array[int]", namespace: str, page_size: int, page_count: int) -> None:
@@ -14,9 +15,11 @@ def extend_keys(keys: list[bytes], tokens: "array[int]", namespace: str, page_si
         return
     data, size = tokens[len(keys) * page_size : page_count * page_size].tobytes(), page_size * tokens.itemsize
     key = keys[-1] if keys else sha256(b"namespace:" + namespace.encode()).digest()
-    for start in range(0, len(data), size):
-        key = sha256(key + data[start : start + size]).digest()
-        keys.append(key)
+    new_hash = sha256().copy  # quicker than the constructor
+    for (page,) in iter_unpack(f"{size}s", data):
+        digest = new_hash()
+        digest.update(key + page)
+        keys.append(key := digest.digest())
 
 
 def short_key(key: bytes) -> int:

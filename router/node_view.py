@@ -81,7 +81,8 @@ class NodeView:
         self._speed: Speed | None = None
         self._kind = kind_of(self.capacity)
         if self.is_measured:
-            self._speeds.report(self._kind, costs)
+            self._speed = Speed(costs, self.capacity.chunk_tokens)
+            self._speeds.report(self._kind, self._speed)
         pages = load.kv_pages
         self.free_pages = pages.free
         self.spare_tokens = (self.free_pages + pages.cached) * self.capacity.fingerprint.page_size
@@ -98,8 +99,6 @@ class NodeView:
 
     @property
     def speed(self) -> Speed:
-        if self._speed is None and self.is_measured:
-            self._speed = Speed(self.member.load.costs, self.capacity.chunk_tokens)
         return self._speed or self.usual_speed
 
     @property

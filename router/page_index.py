@@ -50,7 +50,10 @@ class Match:
         """On the device, and there or in host memory."""
         if not self._steps or (holder := self._holders.get(node_id)) is None:
             return 0, 0
-        return self._longest(ON_DEVICE << 2 * holder.slot), self._longest(HELD << 2 * holder.slot)
+        held = HELD << 2 * holder.slot
+        if not self._steps[-1][1] & held:
+            return 0, 0
+        return self._longest(ON_DEVICE << 2 * holder.slot), self._longest(held)
 
     def holders(self, turn: int = 0) -> Iterator[str]:
         """Longest prefix first. Equals come in an order that changes with `turn`."""
@@ -165,7 +168,7 @@ class PageIndex:
         """Which of a prompt's pages to look up."""
         places: Sequence[int] = range(len(keys))
         if self._read_stride > 1:
-            places = np.flatnonzero(np.asarray(keys, np.uint64) % self._read_stride == 0).tolist()
+            places = (np.asarray(keys, np.uint64) & (self._read_stride - 1) == 0).nonzero()[0].tolist()
         return places if len(places) <= EXACT_KEYS else self._skip_runs(keys, places)
 
     def _skip_runs(self, keys: Sequence[int], places: Sequence[int]) -> Iterator[int]:

@@ -10,11 +10,12 @@ from baton.router.node_view import NodeView
 MAX_NODES = 4
 # Counts of pages: 1, 2, ... 16, 18, ... 32, 36, ... They are few, and within an eighth of any prefix's length.
 CHECKPOINTS = (*range(1, 8), *(eighths << doublings for doublings in range(24) for eighths in range(8, 16)))
+NOBODY: dict[NodeView, int] = {}
 
 
 class Promises:
     def __init__(self) -> None:
-        # For a page's key, how many attempts will bring it to each node.
+        # For a page's key, how many attempts will bring it to each node. Neighbours share one, so none is changed.
         self._counts: dict[int, dict[NodeView, int]] = {}
         self._open: dict[int, tuple[NodeView, list[int]]] = {}
         # A node's events may come a little after its token. So a kept promise lasts for one more whole `tick`.
@@ -27,11 +28,7 @@ class Promises:
     def make(self, attempt: int, node: NodeView, keys: Sequence[int]) -> None:
         chosen = [keys[pages - 1] for pages in CHECKPOINTS[: bisect_right(CHECKPOINTS, len(keys))]]
         self._open[attempt] = node, chosen
-        for key in chosen:
-            if counts := self._counts.get(key):
-                counts[node] = counts.get(node, 0) + 1
-            else:
-                self._counts[key] = {node: 1}
+        self._count(node, chosen, 1)
 
     def end(self, attempt: int, is_kept: bool) -> None:
         """Safe to call twice."""
@@ -39,16 +36,18 @@ class Promises:
             if is_kept:
                 self._kept.append(promise)
             else:
-                self._forget(*promise)
+                self._count(*promise, -1)
 
     def tick(self) -> None:
         for promise in self._expiring:
-            self._forget(*promise)
+            self._count(*promise, -1)
         self._expiring, self._kept = self._kept, []
 
     def match(self, keys: Sequence[int]) -> dict[NodeView, int]:
         """How many leading pages each node will hold."""
         found: dict[NodeView, int] = {}
+        if not keys or keys[0] not in self._counts:
+            return found
         known = bisect_right(
             CHECKPOINTS, False, key=lambda pages: pages > len(keys) or keys[pages - 1] not in self._counts
         )
@@ -63,12 +62,14 @@ class Promises:
                     break
         return found
 
-    def _forget(self, node: NodeView, keys: list[int]) -> None:
+    def _count(self, node: NodeView, keys: list[int], change: int) -> None:
+        by_key, last, new = self._counts, None, NOBODY
         for key in keys:
-            counts = self._counts[key]
-            if counts[node] > 1:
-                counts[node] -= 1
-            elif len(counts) > 1:
-                del counts[node]
+            if (old := by_key.get(key, NOBODY)) is not last:
+                last, new = old, {**old, node: old.get(node, 0) + change}
+                if not new[node]:
+                    del new[node]
+            if new:
+                by_key[key] = new
             else:
-                del self._counts[key]
+                del by_key[key]

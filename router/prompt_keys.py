@@ -39,6 +39,6 @@ class PromptKeys:
             first = len(self._short) - known
             tokens = array("i", np.asarray(self._job.tokens, np.uint32)[first * page_size :].tobytes())
             extend_keys(keys, tokens, self._job.cache_namespace, page_size, page_count - first)
-            self._short.frombytes(np.frombuffer(b"".join(keys[known:]), np.uint64)[::WORDS_PER_KEY].tobytes())
+            self._short += array("Q", b"".join(keys[known:]))[::WORDS_PER_KEY]
             self._last = keys[-1:]
         return self._short

@@ -1,6 +1,7 @@
 """How fast nodes compute prompts, by their reports."""
 
 import re
+from functools import cached_property
 
 from baton.cluster.costs import CostModel
 from baton.proto.cluster_pb2 import Capacity, Costs
@@ -9,6 +10,8 @@ from baton.proto.cluster_pb2 import Capacity, Costs
 SAMPLE_TOKENS = 2048
 # Until some node has measured its costs, only tokens are compared, so any figure will do.
 ASSUMED_TOKEN_S = 1e-4
+# A placement asks for the same few times again and again.
+KEPT_TIMES = 16
 
 Kind = tuple[str, int, int]
 
@@ -19,15 +22,29 @@ def kind_of(capacity: Capacity) -> Kind:
 
 
 class Speed:
+    """One report's costs. Most reports are never read, so nothing is worked out before it is needed."""
+
     def __init__(self, costs: Costs, chunk_tokens: int) -> None:
-        self.model = CostModel(costs)
         self.chunk_tokens = chunk_tokens or SAMPLE_TOKENS
         self.received_token_s = costs.received_token_s
-        # For a token of a typical prompt.
-        self.token_s = self.prompt_s(0, SAMPLE_TOKENS) / SAMPLE_TOKENS
+        self._costs = costs
+        self._times_s: dict[tuple[int, int], float] = {}
+
+    @cached_property
+    def model(self) -> CostModel:
+        return CostModel(self._costs)
+
+    @cached_property
+    def token_s(self) -> float:
+        """For a token of a typical prompt."""
+        return self.prompt_s(0, SAMPLE_TOKENS) / SAMPLE_TOKENS
 
     def prompt_s(self, start: int, end: int) -> float:
-        return self.model.prompt_s(start, end, self.chunk_tokens)
+        if (time_s := self._times_s.get((start, end))) is None:
+            if len(self._times_s) >= KEPT_TIMES:
+                self._times_s.clear()
+            time_s = self._times_s[start, end] = self.model.prompt_s(start, end, self.chunk_tokens)
+        return time_s
 
 
 class Speeds:
@@ -38,17 +55,11 @@ class Speeds:
     """
 
     def __init__(self) -> None:
-        self._latest = Costs(row_s=ASSUMED_TOKEN_S)
-        self._costs: dict[Kind, Costs] = {}
-        self._speeds: dict[Kind, tuple[Costs, Speed]] = {}
+        self._latest = Speed(Costs(row_s=ASSUMED_TOKEN_S), SAMPLE_TOKENS)
+        self._by_kind: dict[Kind, Speed] = {}
 
-    def report(self, kind: Kind, costs: Costs) -> None:
-        # A copy, or it would keep the whole frame alive.
-        self._latest = self._costs[kind] = Costs()
-        self._latest.CopyFrom(costs)
+    def report(self, kind: Kind, speed: Speed) -> None:
+        self._latest = self._by_kind[kind] = speed
 
     def of(self, kind: Kind) -> Speed:
-        costs = self._costs.get(kind, self._latest)
-        if (known := self._speeds.get(kind)) is None or known[0] is not costs:
-            known = self._speeds[kind] = costs, Speed(costs, chunk_tokens=kind[2])
-        return known[1]
+        return self._by_kind.get(kind, self._latest)
