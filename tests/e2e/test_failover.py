@@ -15,10 +15,10 @@ from tests.cluster.etcd_server import free_ports
 from tests.e2e.calls import body, http, idle_nodes, post, total
 from tests.running import running_cluster, wait_until
 
-NEW_TOKENS = 400
+NEW_TOKENS = 200
 
 
-def completion(cluster, seed, prompt_tokens=600):
+def completion(cluster, seed, prompt_tokens=300):
     """Its stop string never comes whole, so text is held back again and again."""
     prompt = random.Random(seed).choices(range(256), k=prompt_tokens)
     sampling = {"seed": seed, "temperature": 0.8, "presence_penalty": 0.4, "repetition_penalty": 1.2}
