@@ -82,16 +82,23 @@ def request_to_json(request: pb.GenerateRequest) -> Json:
     return fields | {"input_ids": {"ids": ids}} if ids else fields
 
 
+def split_token_ids(fields: Json) -> tuple[Json, list[int]]:
+    """What is left for protobuf to read, and the prompt's ids if they are plain integers."""
+    prompt = fields.get("input_ids")
+    ids = prompt.get("ids") if isinstance(prompt, dict) and len(prompt) == 1 else None
+    if isinstance(ids, list) and set(map(type, ids)) == {int}:
+        return fields | {"input_ids": {}}, ids
+    return fields, []
+
+
 def request_from_json(fields: Any) -> pb.GenerateRequest:
     if not isinstance(fields, dict):
         raise RequestError("the request must be a JSON object")
-    request, prompt = pb.GenerateRequest(), fields.get("input_ids")
-    ids = prompt.get("ids") if isinstance(prompt, dict) and len(prompt) == 1 else None
+    rest, ids = split_token_ids(fields)
     try:
-        if isinstance(ids, list) and set(map(type, ids)) == {int}:
-            json_format.ParseDict(fields | {"input_ids": {}}, request).input_ids.ids.extend(ids)
-        else:
-            json_format.ParseDict(fields, request)
+        request = json_format.ParseDict(rest, pb.GenerateRequest())
+        if ids:
+            request.input_ids.ids.extend(ids)
     except (json_format.Error, ValueError, TypeError, OverflowError) as error:
         raise RequestError(f"the request is not valid: {str(error).splitlines()[0][:300]}") from None
     return request

@@ -102,21 +102,29 @@ def set_tools(chat: pb.Chat, tools: list[Json], choice: str | Json, unwrap: Unwr
 
 
 def set_template_kwargs(chat: pb.Chat, kwargs: Json) -> None:
+    check_template_kwargs(kwargs)
+    chat.chat_template_kwargs.update(kwargs)
+
+
+def check_template_kwargs(kwargs: Any) -> None:
     """They travel as a protobuf Struct, whose numbers are doubles."""
     param = "chat_template_kwargs"
-    level: list[Any] = [kwargs]
-    values = 0
+    level, values = [kwargs], 0
     for _ in range(MAX_KWARGS_DEPTH + 1):
         values += len(level)
         if values > MAX_KWARGS_VALUES:
             raise RequestError(f"{param} has more than {MAX_KWARGS_VALUES} values.", param)
         if any(isinstance(value, int) and abs(value) > 2**53 for value in level):
             raise RequestError(f"{param} has an integer beyond 2^53.", param)
-        containers = (value for value in level if isinstance(value, dict | list))
-        level = [child for each in containers for child in (each.values() if isinstance(each, dict) else each)]
+        level = children(level)
     if level:
         raise RequestError(f"{param} is nested more than {MAX_KWARGS_DEPTH} levels deep.", param)
-    chat.chat_template_kwargs.update(kwargs)
+
+
+def children(values: list[Any]) -> list[Any]:
+    """The JSON values that lie one level below these."""
+    containers = (value for value in values if isinstance(value, (dict, list)))
+    return [child for each in containers for child in (each.values() if isinstance(each, dict) else each)]
 
 
 def conversation_names(param: str) -> dict[str, str]:

@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from baton.cluster.errors import RequestError
-from baton.gateway import body, chat, completions, conversation, native
+from baton.gateway import body, chat, completions, conversation, native, replay
 from baton.proto import inference_pb2 as pb
 from tests.gateway.served import BODIES, CHAT, COMPLETIONS, GENERATE, RESPONSES, chunks_of, error_of
 
@@ -90,6 +90,21 @@ async def test_a_field_that_is_not_honoured_is_refused_by_name(gateway):
         error = error_of(await gateway.post(path, **fields))
         assert error["param"] == param and param in error["message"], fields
     assert not gateway.router.starts
+
+
+async def test_replay_keeps_the_limits_of_the_other_routes(gateway):
+    many = [1] * (replay.MAX_VALUES + 1)
+    for fields, cause in (
+        ({"chat": {"chat_template_kwargs": nested(17)}}, "levels deep"),
+        ({"chat": {"chatTemplateKwargs": {"a": many}}}, "chat_template_kwargs has more than"),
+        ({"text": "a", "sampling_params": {"stop_token_ids": many}}, "values"),
+        ({"input_ids": {"ids": [*many, 1.0]}}, "values"),
+        ({"text": "a", "resume": {}}, "no resume"),
+    ):
+        assert cause in error_of(await gateway.http.post("/replay", json=fields))["message"]
+    assert not gateway.router.starts
+    assert (await gateway.http.post("/replay", json={"input_ids": {"ids": many}, "cache_salt": "s"})).is_success
+    assert gateway.router.last_request.input_ids.ids == many and gateway.router.last_request.cache_salt == "s"
 
 
 async def test_neutral_values_and_fields_without_effect_are_accepted(gateway):
