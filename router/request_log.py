@@ -22,10 +22,10 @@ METADATA, PARAMETERS, CUT_TEXT, EVERYTHING = range(4)
 CUT_CHARS = 2048
 # A character may take a token for each of its bytes.
 CUT_TOKENS = 4 * CUT_CHARS
-# Fields that are no parameters: the prompt, what the caller has received, and what keeps its cache apart.
+# Fields that are no parameters: the prompt, what the caller has received, its cache's salt and its session's id.
 CONTENT = frozenset(
     {"text", "input_ids", "input_embeds", "pair", "suffix", "messages", "tools", "chat_template_kwargs"}
-    | {"resume", "cache_salt", "rid", "traceparent"}
+    | {"resume", "cache_salt", "id", "rid", "traceparent"}
 )
 
 log = logging.getLogger(__name__)
@@ -34,6 +34,7 @@ requests_log = logging.getLogger("baton.requests")
 
 @dataclass(slots=True)
 class _Logged:
+    is_in_session: bool
     tokenized_at: float | None = None
     attempts: int = 0
     nodes: dict[str, None] = field(default_factory=dict)
@@ -54,7 +55,7 @@ class RequestLog(Observer):
     def on_open(self, request: OpenRequest, message: pb.GenerateRequest) -> None:
         if not self.enabled:
             return
-        self._open[request] = _Logged()
+        self._open[request] = _Logged(message.HasField("session_params"))
         fields: dict[str, Any] = {"prompt_kind": message.WhichOneof("prompt"), "bytes": message.ByteSize()}
         if message.HasField("resume"):
             fields["resumed"] = True
@@ -103,7 +104,8 @@ class RequestLog(Observer):
         if self.level >= PARAMETERS and logged.tokenized_at:
             fields["seed"] = request.accepted.seed
         if self.level >= CUT_TEXT:
-            if request.error:  # which may quote the prompt
+            # An error may quote the prompt, or a session's id, with which anyone could continue that session.
+            if request.error and (self.level == EVERYTHING or not logged.is_in_session):
                 fields["error"] = request.error.message[: None if self.level == EVERYTHING else CUT_CHARS]
             fields["outputs"] = logged.outputs
         requests_log.info("request ended", extra=about(request.rid, request.traceparent, **fields))

@@ -143,6 +143,11 @@ def test_each_level_of_the_request_log_shows_its_share(cluster, level):
     assert len(arrived.get("request", {}).get("text", "")) == [0, 0, 2048, 3000][level]
     assert ended["outcome"] == "context_length_exceeded"
 
+    session = f"a session of level {level}"
+    http.post(f"{cluster.url}/generate", json={"text": "a", "rid": f"turn {level}", "session_params": {"id": session}})
+    logged = records(cluster, logger="baton.requests", request_id=f"turn {level}")
+    assert logged and (session in json.dumps(logged)) == (level == 3)
+
 
 def test_the_request_log_is_turned_off_and_refuses_what_it_cannot_do(cluster):
     assert admin(cluster, "/configure_logging", log_requests_level=4).status_code == 400
