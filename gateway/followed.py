@@ -38,16 +38,16 @@ class Followed:
     # Ours, until the body gives one.
     rid: str
     status: int = 0
-    # Unknown if the body was refused.
-    outcome: str = ""
+    outcome: str = "invalid_request"
 
     def adopt(self, call: Call) -> None:
         requests = call.requests
         for index, request in enumerate(requests):
             request.rid = request.rid or (f"{self.rid}-{index}" if len(requests) > 1 else self.rid)
             request.traceparent = self.traceparent
-        rid = call.batch_rid or call.request.rid
-        self.rid = rid.removesuffix("-0") if len(requests) > 1 and not call.batch_rid else rid
+        stem = call.request.rid.removesuffix("-0")
+        is_numbered = len(requests) > 1 and requests[1].rid == f"{stem}-1"
+        self.rid = call.batch_rid or (stem if is_numbered else call.request.rid)
 
 
 class Follow:
@@ -80,7 +80,7 @@ class Follow:
                 raise
             await (await handle_exception(Request(scope), error))(scope, receive, send_with_id)
         finally:
-            status, outcome = followed.status, followed.outcome or "invalid_request"
+            status, outcome = followed.status, followed.outcome
             if log.isEnabledFor(logging.DEBUG):
                 ids = about(followed.rid, followed.traceparent, status=status, outcome=outcome)
                 log.debug("POST %s", self._path, extra=ids)

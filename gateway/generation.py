@@ -56,7 +56,8 @@ class Generations:
                 body = await read_body(request)
                 call = read(body) if len(body) <= INLINE_BYTES else await asyncio.to_thread(read, body)
             except Exception as error:
-                meter.end(_outcome_of(error))
+                request.scope[FOLLOWED].outcome = outcome = _outcome_of(error)
+                meter.end(outcome)
                 raise
             request.scope[FOLLOWED].adopt(call)
             return Generation(call, self._client, meter, self._batches)

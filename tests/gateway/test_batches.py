@@ -176,3 +176,12 @@ async def test_echo_puts_the_prompt_and_its_logprobs_first(gateway):
         assert [value for chunk in chunks for value in chunk["choices"][0]["logprobs"][name]] == values
     chunks = chunks_of(await gateway.post(COMPLETIONS, echo=True, stream=True))
     assert "".join(chunk["choices"][0]["text"] for chunk in chunks) == "ab cé!"
+
+
+async def test_a_batchs_header_holds_an_id_that_its_items_have(gateway):
+    own = await gateway.post(GENERATE, text=["a", "b"], rid=["job-0", "other"])
+    assert own.headers["x-request-id"] == "job-0"
+    given = await gateway.post(GENERATE, text=["a", "b"])
+    assert [item["meta_info"]["id"] for item in given.json()] == [
+        f"{given.headers['x-request-id']}-{n}" for n in (0, 1)
+    ]
