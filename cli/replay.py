@@ -59,7 +59,8 @@ def replay(dumps: tuple[Path, ...], speed: float, max_concurrency: int, **flags:
             get_json(http, "/cluster", "nodes")
     except (StartError, click.ClickException) as error:
         raise _Trouble(str(error)) from None
-    span_s = (cases[-1].record.arrived_at - cases[0].record.arrived_at) / speed if speed else 0
+    arrivals = [case.record.arrived_at for case in cases if not case.skipped]
+    span_s = (arrivals[-1] - arrivals[0]) / speed if speed and arrivals else 0
     _note(f"Replaying {len(cases)} requests to {url}, over {span_s:.1f} s.")
     with tqdm(total=len(cases), unit="request", leave=False, mininterval=0.2 if sys.stderr.isatty() else 10) as bar:
 

@@ -2,6 +2,7 @@ import codecs
 import gzip
 import json
 import pickle
+import time
 from pathlib import Path
 
 import pytest
@@ -10,9 +11,11 @@ from msgspec.structs import replace
 from baton.bench.replay.cases import plan_cases
 from baton.bench.replay.comparing import compare
 from baton.bench.replay.reading import read_dumps
+from baton.bench.replay.sending import Replay
 from baton.cluster.dump_format import Answer, Record
 from baton.cluster.errors import StartError
 from baton.proto import inference_pb2 as pb
+from tests.gateway.served import served_gateway
 
 # Every release must read this file, so it never changes.
 GOLDEN = Path(__file__).with_name("dump-v1.jsonl")
@@ -102,3 +105,19 @@ def test_a_difference_is_placed_and_a_cut_answer_is_compared_as_far_as_it_got():
     assert compare(whole, replace(whole, result=[0.500001])) is None
     assert compare(Answer(0, None, "a", [1, 2]), whole) is None
     assert compare(Answer(0, "abort", "a", [1, 9]), whole).position == 1
+
+
+async def test_requests_keep_their_order_and_gaps_at_the_chosen_speed():
+    # Waiting from the refused one, or ignoring the speed, would outlast the test's timeout.
+    records = [record("late", at=1e8 + 5e4), record("early", at=1e8), record("refused", outcome="invalid_request")]
+    ended_s = {}
+
+    def on_result(result):
+        ended_s[result.rid] = time.monotonic() - started
+
+    async with served_gateway() as gateway:
+        started = time.monotonic()
+        results = await Replay(plan_cases(records), 1e5, 1, on_result).run(gateway.url, None)
+    assert [result.verdict for result in results] == ["skipped", "uncompared", "uncompared"]
+    assert list(ended_s) == ["refused", "early", "late"]
+    assert ended_s["late"] >= 0.5
