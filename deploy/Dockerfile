@@ -4,9 +4,9 @@
 ARG DEVICE=cpu
 
 FROM python:3.12-slim-bookworm AS base
-# The chart's etcd members run this image too.
+# The chart's etcd members run this image too. On arm64, Debian's etcd exits unless the variable is set.
 RUN apt-get update && apt-get install --yes --no-install-recommends etcd-server && rm -rf /var/lib/apt/lists/*
-ENV PATH=/opt/baton/bin:$PATH PYTHONUNBUFFERED=1
+ENV PATH=/opt/baton/bin:$PATH PYTHONUNBUFFERED=1 ETCD_UNSUPPORTED_ARCH=arm64
 
 FROM base AS cpu
 ENV TORCH_VERSION=2.13.0 TORCH_BACKEND=cpu

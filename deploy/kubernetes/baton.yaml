@@ -330,6 +330,7 @@ data:
       "etcd": "http://baton-etcd-0.baton-etcd:2379,http://baton-etcd-1.baton-etcd:2379,http://baton-etcd-2.baton-etcd:2379",
       "host": "0.0.0.0",
       "kv-tokens": 16384,
+      "no-cpu-affinity": true,
       "threads": 2,
       "transport": "tcp"
     }
@@ -416,7 +417,7 @@ spec:
         app.kubernetes.io/instance: "baton"
         app.kubernetes.io/component: gateway
       annotations:
-        checksum/flags: e3596ed97410915903be9e9d7d21c18ace9d8cbcb4a69a4384cc869dbb5d9e53
+        checksum/flags: 30094ddfd751b653b54baf5df8c8a32701b76d9bd0d965996f47ee3b6066b05c
     spec:
       enableServiceLinks: false
       # The sandbox is then process 1, so SIGTERM also ends a program that has no handler yet.
@@ -533,7 +534,7 @@ spec:
         app.kubernetes.io/instance: "baton"
         app.kubernetes.io/component: router
       annotations:
-        checksum/flags: e3596ed97410915903be9e9d7d21c18ace9d8cbcb4a69a4384cc869dbb5d9e53
+        checksum/flags: 30094ddfd751b653b54baf5df8c8a32701b76d9bd0d965996f47ee3b6066b05c
     spec:
       enableServiceLinks: false
       # The sandbox is then process 1, so SIGTERM also ends a program that has no handler yet.
@@ -660,7 +661,7 @@ spec:
         app.kubernetes.io/instance: "baton"
         app.kubernetes.io/component: prefill
       annotations:
-        checksum/flags: e3596ed97410915903be9e9d7d21c18ace9d8cbcb4a69a4384cc869dbb5d9e53
+        checksum/flags: 30094ddfd751b653b54baf5df8c8a32701b76d9bd0d965996f47ee3b6066b05c
     spec:
       enableServiceLinks: false
       # The sandbox is then process 1, so SIGTERM also ends a program that has no handler yet.
@@ -784,7 +785,7 @@ spec:
         app.kubernetes.io/instance: "baton"
         app.kubernetes.io/component: decode
       annotations:
-        checksum/flags: e3596ed97410915903be9e9d7d21c18ace9d8cbcb4a69a4384cc869dbb5d9e53
+        checksum/flags: 30094ddfd751b653b54baf5df8c8a32701b76d9bd0d965996f47ee3b6066b05c
     spec:
       enableServiceLinks: false
       # The sandbox is then process 1, so SIGTERM also ends a program that has no handler yet.

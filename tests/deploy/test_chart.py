@@ -70,6 +70,7 @@ def test_each_command_line_of_the_gpu_values_parses_with_an_outside_etcd(tmp_pat
         flags = server_command(name).make_context(name, arguments).params
         assert (flags["etcd"], flags["etcd_key"]) == ("https://a,https://b", "/etcd-tls/tls.key")
     assert (flags["device"], flags["kv_tokens"], flags["context_length"]) == ("cuda", None, 1_000_000)
+    assert flags["no_cpu_affinity"], "the pods of a machine would all take the same cores"
     assert [flags[name.replace("-", "_")] for name in own] == [2_000_000, True, '{"a":1}']
     assert container_of(objects, "decode")["resources"]["limits"]["nvidia.com/gpu"] == 1
 

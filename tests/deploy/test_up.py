@@ -2,7 +2,7 @@
 
 import subprocess
 
-from tests.deploy.chart import DEPLOY, container_of, render
+from tests.deploy.chart import DEPLOY, ROOT, container_of, render
 
 
 def run_up(folder, context, *arguments):
@@ -34,3 +34,9 @@ def test_another_cluster_needs_a_repository_before_anything_is_built(tmp_path):
     done, calls = run_up(tmp_path, "production")
     assert done.returncode == 1 and "pass --push" in done.stderr
     assert [call[0] for call in calls] == ["kubectl"]
+
+
+def test_the_builds_context_holds_every_folder_of_the_package():
+    kept = {line[1:] for line in (ROOT / ".dockerignore").read_text().splitlines() if line.startswith("!")}
+    linked = {path.name for path in (ROOT / "src/baton").iterdir() if path.is_symlink()}
+    assert "router" in linked and linked <= kept

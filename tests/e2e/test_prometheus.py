@@ -21,7 +21,7 @@ from tests.running import running_cluster
 
 FILES = ROOT / "deploy/helm/baton/files"
 FLAGS = ["--decode=2", "--gateway-workers=2", "--metrics-labels=team", "--no-restart", "--kv-tokens=1024"]
-FLAGS += ["--kv-host-tokens=8192", "--kv-prefetch=always"]
+FLAGS += ["--kv-host-tokens=8192", "--kv-prefetch=always", "--crash-dump-folder=crashes"]
 # So loose that the planner switches nothing.
 FLAGS += ["--auto-roles", "--ttft-target=60000", "--itl-target=10000"]
 PROMPTS, PROMPT_TOKENS, STREAM_TOKENS = 12, 200, 100

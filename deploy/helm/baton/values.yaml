@@ -18,6 +18,7 @@ flags:
   threads: 2
   kv-tokens: 16384
   transport: tcp  # pods share no memory, even on one machine
+  no-cpu-affinity: true  # pods cannot see each other's claims, so all of a machine's would pick the same cores
 
 # A Secret with api-key, admin-key and cluster-secret. If empty, the chart makes one and keeps it through upgrades.
 keysSecret: ""

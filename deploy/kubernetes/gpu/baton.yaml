@@ -329,6 +329,7 @@ data:
       "device": "cuda",
       "etcd": "http://baton-etcd-0.baton-etcd:2379,http://baton-etcd-1.baton-etcd:2379,http://baton-etcd-2.baton-etcd:2379",
       "host": "0.0.0.0",
+      "no-cpu-affinity": true,
       "threads": 4,
       "transport": "tcp"
     }
@@ -415,7 +416,7 @@ spec:
         app.kubernetes.io/instance: "baton"
         app.kubernetes.io/component: gateway
       annotations:
-        checksum/flags: 94bb003140ba575ae635a80fd36e8613281c37930b85ab5852021dfe13bd7aa5
+        checksum/flags: 9dd6a4f1c38fb0f9c37485f2027c61b431f9d9c9e7fc93cb6df4102388304056
     spec:
       enableServiceLinks: false
       # The sandbox is then process 1, so SIGTERM also ends a program that has no handler yet.
@@ -532,7 +533,7 @@ spec:
         app.kubernetes.io/instance: "baton"
         app.kubernetes.io/component: router
       annotations:
-        checksum/flags: 94bb003140ba575ae635a80fd36e8613281c37930b85ab5852021dfe13bd7aa5
+        checksum/flags: 9dd6a4f1c38fb0f9c37485f2027c61b431f9d9c9e7fc93cb6df4102388304056
     spec:
       enableServiceLinks: false
       # The sandbox is then process 1, so SIGTERM also ends a program that has no handler yet.
@@ -659,7 +660,7 @@ spec:
         app.kubernetes.io/instance: "baton"
         app.kubernetes.io/component: prefill
       annotations:
-        checksum/flags: 94bb003140ba575ae635a80fd36e8613281c37930b85ab5852021dfe13bd7aa5
+        checksum/flags: 9dd6a4f1c38fb0f9c37485f2027c61b431f9d9c9e7fc93cb6df4102388304056
     spec:
       enableServiceLinks: false
       # The sandbox is then process 1, so SIGTERM also ends a program that has no handler yet.
@@ -789,7 +790,7 @@ spec:
         app.kubernetes.io/instance: "baton"
         app.kubernetes.io/component: decode
       annotations:
-        checksum/flags: 94bb003140ba575ae635a80fd36e8613281c37930b85ab5852021dfe13bd7aa5
+        checksum/flags: 9dd6a4f1c38fb0f9c37485f2027c61b431f9d9c9e7fc93cb6df4102388304056
     spec:
       enableServiceLinks: false
       # The sandbox is then process 1, so SIGTERM also ends a program that has no handler yet.
