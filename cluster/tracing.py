@@ -69,7 +69,7 @@ def _start(endpoint: str, role: str, member_id: str) -> tuple[Tracer, SpanExport
         from baton.cluster.tracer import Tracer
 
         export = SpanExport(collector.url, over_grpc=collector.protocol == GRPC)
-        return Tracer(export.processor, role, member_id), export
+        return Tracer(export.add, role, member_id), export
     except ImportError as error:
         raise StartError(f"{FLAG} needs the tracing extra: pip install 'baton-serve[tracing]' ({error})") from None
     except (OSError, ValueError) as error:

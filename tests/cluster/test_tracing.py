@@ -6,12 +6,18 @@ import subprocess
 import sys
 
 import pytest
-from opentelemetry.trace import get_current_span
+from opentelemetry.exporter.otlp.proto.common import trace_encoder
+from opentelemetry.sdk.resources import Resource
+from opentelemetry.sdk.trace import ReadableSpan
+from opentelemetry.sdk.util.instrumentation import InstrumentationScope
+from opentelemetry.trace import SpanContext, SpanKind, Status, StatusCode, get_current_span
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
 from baton.cluster.errors import StartError
 from baton.cluster.logs import JsonFormatter, TextFormatter, about
+from baton.cluster.span_encoding import encode_spans
 from baton.cluster.traceparent import trace_id
+from baton.cluster.tracer import Tracer
 from baton.cluster.tracing import check_tracing, find_collector, open_tracer
 from tests.otlp import receiving
 from tests.running import BATON, wait_until
@@ -73,6 +79,63 @@ async def test_the_standard_variables_hold_and_a_shutdown_sends_what_is_queued(m
         ("after", "chat-prefill"),
     ]
     assert receiver.headers["x-team"] == "llm"
+
+
+def test_spans_are_encoded_as_opentelemetry_encodes_them():
+    rng, records = random.Random(0), []
+    tracer = Tracer(records.append, "router", "router-1")
+    values = ["", "é日\0", "1", True, False, 0, 1, -1, 1 << 62, 0.0, 1.0, 0.25]
+    for _ in range(100):
+        span = tracer.start("request", rng.choice([PARENT, ""]), rng.choice(["SERVER", "CLIENT"]))
+        span.stage("tokenize", 1.0, 2.0)
+        for each in (span.call("attempt"), span):
+            each.end({key: rng.choice(values) for key in rng.sample("abcd", rng.randrange(5))}, rng.choice(["", "é"]))
+    resource = Resource.create({"service.name": "baton-router", "service.instance.id": "router-1"})
+
+    def reference(record):
+        trace = int(record.trace_id, 16)
+        is_remote = record.parent_id in PARENT
+        return ReadableSpan(
+            record.name,
+            SpanContext(trace, int(record.span_id, 16), False),
+            SpanContext(trace, int(record.parent_id, 16), is_remote) if record.parent_id else None,
+            resource,
+            record.attributes,
+            kind=SpanKind[record.kind],
+            status=Status(StatusCode.ERROR, record.error) if record.error else None,
+            start_time=record.start_ns,
+            end_time=record.end_ns,
+            instrumentation_scope=InstrumentationScope("baton"),
+        )
+
+    assert len({record.span_id for record in records}) == 300
+    assert encode_spans(records) == trace_encoder.encode_spans([reference(record) for record in records])
+
+
+@pytest.mark.parametrize(
+    ("sampler", "parent", "shares"),
+    [
+        ("parentbased_traceidratio", "", (0.1, 0.4)),
+        ("parentbased_traceidratio", PARENT, (1, 1)),
+        ("parentbased_traceidratio", PARENT[:-1] + "0", (0, 0)),
+        ("always_on", PARENT[:-1] + "0", (1, 1)),
+        ("always_off", PARENT, (0, 0)),
+    ],
+)
+def test_the_sampler_decides_and_the_next_process_is_told(monkeypatch, sampler, parent, shares):
+    monkeypatch.setenv("OTEL_TRACES_SAMPLER", sampler)
+    monkeypatch.setenv("OTEL_TRACES_SAMPLER_ARG", "0.25")
+    records, reference, told = [], TraceContextTextMapPropagator(), 0
+    tracer = Tracer(records.append, "router", "")
+    for _ in range(1000):
+        span = tracer.start("request", parent).call("attempt")
+        span.stage("queue", 1.0, 2.0)
+        span.end({})
+        context = get_current_span(reference.extract({"traceparent": span.traceparent})).get_span_context()
+        assert context.is_valid
+        told += context.trace_flags.sampled
+    assert len(records) == 2 * told
+    assert shares[0] <= told / 1000 <= shares[1]
 
 
 async def test_a_collector_that_never_answers_costs_one_warning_and_no_wait(monkeypatch, caplog):
