@@ -13,6 +13,7 @@ from dataclasses import dataclass
 import numpy as np
 import psutil
 
+from baton.bench.calm_link import CalmLink
 from baton.bench.table import format_table
 from baton.cluster.errors import RequestError
 from baton.proto.cluster_pb2 import ROLE_DECODE, ROLE_PREFILL, STATE_READY, Capacity, Costs, Fingerprint, Member, Role
@@ -64,7 +65,7 @@ class Report:
         )
 
 
-class _Node:
+class _Node(CalmLink):
     def __init__(self, role: Role, number: int) -> None:
         tokens = PROMPTS_PER_NODE * PROMPT_TOKENS
         capacity = Capacity(fingerprint=Fingerprint(model="m", page_size=PAGE_SIZE), max_running_requests=256)
@@ -78,21 +79,6 @@ class _Node:
 
     def submit(self, job: Job) -> None:
         """The journal has the attempt."""
-
-    def want_cache(self) -> None:
-        """Each node announces its pages once, unasked."""
-
-    def cancel(self, attempt: int) -> None:
-        raise AssertionError("every request runs to its end")
-
-    def release(self) -> None:
-        raise AssertionError("no node drains")
-
-    def close_session(self, name: str) -> None:
-        raise AssertionError("no session is opened")
-
-    def flush(self, flush_id: int) -> None:
-        raise AssertionError("no cache is flushed")
 
 
 class _Unheard:

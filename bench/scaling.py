@@ -16,6 +16,7 @@ from pathlib import Path
 
 import uvloop
 
+from baton.bench.calm_link import CalmLink
 from baton.bench.table import format_table
 from baton.cluster.outgoing import Outgoing
 from baton.engine.core.page_pool import PagePool
@@ -86,7 +87,7 @@ class SchedulerLoad:
         return EngineSequence(job, time.monotonic())
 
 
-class _Node:
+class _Node(CalmLink):
     def __init__(self, role: Role, number: int, placed: "deque[tuple[_Node, Job]]") -> None:
         fingerprint = Fingerprint(model="m", page_size=PAGE_SIZE)
         capacity = Capacity(fingerprint=fingerprint, vocab_size=VOCAB_SIZE, max_running_requests=BATCH)
@@ -98,21 +99,6 @@ class _Node:
 
     def submit(self, job: Job) -> None:
         self._placed.append((self, job))
-
-    def cancel(self, attempt: int) -> None:
-        raise AssertionError("every request runs to its end")
-
-    def release(self) -> None:
-        raise AssertionError("no node drains")
-
-    def close_session(self, name: str) -> None:
-        raise AssertionError("no session is opened")
-
-    def flush(self, flush_id: int) -> None:
-        raise AssertionError("no cache is flushed")
-
-    def want_cache(self) -> None:
-        """Its cache stays empty."""
 
 
 class RouterLoad:
