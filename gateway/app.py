@@ -18,7 +18,7 @@ from baton.cluster.keys import Keys
 from baton.gateway import chat, completions, embeddings, native_routes, replay, rerank, responses, score, views
 from baton.gateway.auth import RequireKey
 from baton.gateway.errors import handle_exception, json_response
-from baton.gateway.generation import Generations
+from baton.gateway.generation import Generations, StreamingApp
 from baton.gateway.metrics import Metrics
 from baton.gateway.status_page.page import page_response
 from baton.gateway.status_page.snapshot import snapshot
@@ -64,7 +64,7 @@ class Gateway:
         ]
         middleware = [Middleware(RequireKey, self._keys, self._metrics.count_wrong_key)] if self._keys.api_key else []
         failures = (RequestError, HTTPException, ClientDisconnect, Exception)
-        app = Starlette(
+        app = StreamingApp(
             routes=routes, middleware=middleware, exception_handlers=dict.fromkeys(failures, handle_exception)
         )
         app.router.redirect_slashes = False  # a redirect would trust the Host header

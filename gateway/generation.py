@@ -6,6 +6,7 @@ from contextlib import aclosing
 from itertools import accumulate
 from typing import Any
 
+from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
 from starlette.middleware import Middleware
 from starlette.requests import ClientDisconnect, Request
@@ -31,6 +32,15 @@ STREAM_HEADERS = (
 )
 # A larger body or reply is worked on in a thread, so that other streams go on meanwhile.
 INLINE_BYTES = 128 << 10
+SERVER_SEND = "baton.server_send"
+
+
+class StreamingApp(Starlette):
+    """Each layer wraps `send` to see a reply's start. A stream's events go past them, and any other middleware."""
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        scope[SERVER_SEND] = send
+        await super().__call__(scope, receive, send)
 
 
 class Generations:
@@ -102,7 +112,7 @@ class Generation(Response):
     async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
             if self._call.stream:
-                return await self._stream(send)
+                return await self._stream(send, scope[SERVER_SEND])
             events = await self._batch.whole(self._meter.observe)
             response = await asyncio.to_thread(self._whole, events) if _are_large(events) else self._whole(events)
         except RequestError as error:
@@ -112,7 +122,7 @@ class Generation(Response):
     def _whole(self, events: list[pb.GenerateEvent]) -> Response:
         return json_response(self._call.reply.whole(*events))
 
-    async def _stream(self, send: Send) -> None:
+    async def _stream(self, send: Send, send_body: Send) -> None:
         reply, meter = self._call.reply, self._meter
         async with aclosing(self._batch.stream()) as events:
             event = await anext(events)
@@ -127,7 +137,7 @@ class Generation(Response):
                         if not meter.unfinished:
                             break
                     if body:
-                        await send({"type": "http.response.body", "body": body, "more_body": True})
+                        await send_body({"type": "http.response.body", "body": body, "more_body": True})
                     event = await anext(events)
                 body += reply.closing_frames(None)
             except RequestError as error:
