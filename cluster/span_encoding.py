@@ -6,12 +6,12 @@ from dataclasses import dataclass
 from functools import lru_cache
 from itertools import groupby, starmap
 from operator import attrgetter
+from types import SimpleNamespace
 from typing import ClassVar
 
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 from opentelemetry.proto.common.v1.common_pb2 import AnyValue, InstrumentationScope
 from opentelemetry.proto.trace.v1 import trace_pb2 as otlp
-from opentelemetry.trace import SpanContext, TraceFlags
 
 Value = str | bool | int | float
 Attributes = Mapping[str, Value]
@@ -28,7 +28,7 @@ class SpanRecord:
     """Ids are in hex. The first span of a trace has an empty `parent_id`."""
 
     # All that OpenTelemetry's queue asks of a span is whether it is sampled.
-    context: ClassVar = SpanContext(1, 1, is_remote=False, trace_flags=TraceFlags(TraceFlags.SAMPLED))
+    context: ClassVar = SimpleNamespace(trace_flags=SimpleNamespace(sampled=True))
 
     source: otlp.ResourceSpans
     trace_id: str
