@@ -55,6 +55,7 @@ def planner_that_switched(cluster, prefills):
         if len(leaders) == 1 and metrics[leaders[0]]["baton_planner_switches_total"]:
             assert [pid for pid, values in metrics.items() if "prefill" in values and "decode" in values] == leaders
             return len(cluster.nodes("prefill")) == prefills and leaders[0]
+        return None
 
     return cluster.wait_until(leader)
 
