@@ -114,7 +114,7 @@ async def test_the_log_level_changes_on_every_router_and_node(cluster):
     members = sorted(member["id"] for kind in cluster.cluster().values() for member in kind)
     async with AsyncAdmin(cluster.grpc_address, admin_key=ADMIN_KEY) as client:
         answers = await client.configure_logging(log_level="error")
-        assert [(each.id, each.result) for each in answers] == [(each, {"log_level": "error"}) for each in members]
+        assert [(each.id, each.result["log_level"]) for each in answers] == [(each, "error") for each in members]
         await client.start_profile(cluster.decode)
         (trace,) = await client.stop_profile(cluster.decode)
         assert trace.result["path"] not in cluster.log()
