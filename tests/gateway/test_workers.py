@@ -112,6 +112,7 @@ async def test_two_workers_are_one_gateway_through_a_death_and_a_drain(tmp_path)
         await until(lambda: gateway.members()[0].state == STATE_DRAINING)
         router.pause_at = UNLIMITED
         assert [(await reply).json()["meta_info"]["completion_tokens"] for reply in replies] == [128, 128]
+        await stack.aclose()  # or the end of TLS would wait 30 s for an idle client
         await until(lambda: gateway.process.poll() is not None)
         assert gateway.process.returncode == 0 and is_gone(survivor) and is_gone(replacement)
 
