@@ -91,6 +91,14 @@ class Settings:
     is_embedding: bool = flag(False, ROUTER | NODE, "Serve a decoder model's embeddings, and generate nothing.")
     logit_processors: str | None = flag(None, NODE, "NAME=MODULE:ATTRIBUTE[,...]: processors that requests may name.")
 
+    weight_version: str = flag("default", NODE, "What replies call the weights that a node starts with.")
+    enable_lora: bool = flag(False, NODE, "Serve LoRA adapters; --lora-paths implies it.")
+    lora_paths: str | None = flag(None, NODE, "[NAME=]PATH ...: PEFT adapters to start with.")
+    max_lora_rank: int = flag(64, NODE, "Highest rank of an adapter.", min=1, max=512)
+    lora_target_modules: str = flag("all", NODE, "NAME ...: the projections that adapters may change, such as q_proj.")
+    max_loras_per_batch: int = flag(16, NODE, "Adapters on the device at once; others wait in host memory.", min=1)
+    max_loaded_loras: int = flag(256, NODE, "Most adapters that can be loaded.", min=1, max=2048)
+
     device: str = flag("auto", NODE, "auto, cpu, cuda or cuda:N.")
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = flag(
         "auto", NODE, "auto is float32 on a CPU and bfloat16 on a GPU."

@@ -22,6 +22,13 @@ class State(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     STATE_READY: _ClassVar[State]
     STATE_PAUSED: _ClassVar[State]
     STATE_DRAINING: _ClassVar[State]
+
+class Running(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = ()
+    RUNNING_UNSPECIFIED: _ClassVar[Running]
+    RUNNING_FINISH: _ClassVar[Running]
+    RUNNING_ABORT: _ClassVar[Running]
+    RUNNING_CONTINUE: _ClassVar[Running]
 ROLE_UNSPECIFIED: Role
 ROLE_PREFILL: Role
 ROLE_DECODE: Role
@@ -32,9 +39,13 @@ STATE_STARTING: State
 STATE_READY: State
 STATE_PAUSED: State
 STATE_DRAINING: State
+RUNNING_UNSPECIFIED: Running
+RUNNING_FINISH: Running
+RUNNING_ABORT: Running
+RUNNING_CONTINUE: Running
 
 class Member(_message.Message):
-    __slots__ = ("id", "role", "state", "host", "pid", "address", "metrics_address", "capacity", "load", "progress", "routers", "started_ms", "planning")
+    __slots__ = ("id", "role", "state", "host", "pid", "address", "metrics_address", "capacity", "load", "progress", "routers", "started_ms", "planning", "wanted", "holdings")
     ID_FIELD_NUMBER: _ClassVar[int]
     ROLE_FIELD_NUMBER: _ClassVar[int]
     STATE_FIELD_NUMBER: _ClassVar[int]
@@ -48,6 +59,8 @@ class Member(_message.Message):
     ROUTERS_FIELD_NUMBER: _ClassVar[int]
     STARTED_MS_FIELD_NUMBER: _ClassVar[int]
     PLANNING_FIELD_NUMBER: _ClassVar[int]
+    WANTED_FIELD_NUMBER: _ClassVar[int]
+    HOLDINGS_FIELD_NUMBER: _ClassVar[int]
     id: str
     role: Role
     state: State
@@ -61,7 +74,91 @@ class Member(_message.Message):
     routers: _containers.RepeatedScalarFieldContainer[str]
     started_ms: int
     planning: Planning
-    def __init__(self, id: _Optional[str] = ..., role: _Optional[_Union[Role, str]] = ..., state: _Optional[_Union[State, str]] = ..., host: _Optional[str] = ..., pid: _Optional[int] = ..., address: _Optional[str] = ..., metrics_address: _Optional[str] = ..., capacity: _Optional[_Union[Capacity, _Mapping]] = ..., load: _Optional[_Union[Load, _Mapping]] = ..., progress: _Optional[str] = ..., routers: _Optional[_Iterable[str]] = ..., started_ms: _Optional[int] = ..., planning: _Optional[_Union[Planning, _Mapping]] = ...) -> None: ...
+    wanted: ModelState
+    holdings: Holdings
+    def __init__(self, id: _Optional[str] = ..., role: _Optional[_Union[Role, str]] = ..., state: _Optional[_Union[State, str]] = ..., host: _Optional[str] = ..., pid: _Optional[int] = ..., address: _Optional[str] = ..., metrics_address: _Optional[str] = ..., capacity: _Optional[_Union[Capacity, _Mapping]] = ..., load: _Optional[_Union[Load, _Mapping]] = ..., progress: _Optional[str] = ..., routers: _Optional[_Iterable[str]] = ..., started_ms: _Optional[int] = ..., planning: _Optional[_Union[Planning, _Mapping]] = ..., wanted: _Optional[_Union[ModelState, _Mapping]] = ..., holdings: _Optional[_Union[Holdings, _Mapping]] = ...) -> None: ...
+
+class ModelState(_message.Message):
+    __slots__ = ("generation", "author", "weights", "adapters", "pause", "released")
+    GENERATION_FIELD_NUMBER: _ClassVar[int]
+    AUTHOR_FIELD_NUMBER: _ClassVar[int]
+    WEIGHTS_FIELD_NUMBER: _ClassVar[int]
+    ADAPTERS_FIELD_NUMBER: _ClassVar[int]
+    PAUSE_FIELD_NUMBER: _ClassVar[int]
+    RELEASED_FIELD_NUMBER: _ClassVar[int]
+    generation: int
+    author: str
+    weights: WeightVersion
+    adapters: _containers.RepeatedCompositeFieldContainer[Adapter]
+    pause: Pause
+    released: Memory
+    def __init__(self, generation: _Optional[int] = ..., author: _Optional[str] = ..., weights: _Optional[_Union[WeightVersion, _Mapping]] = ..., adapters: _Optional[_Iterable[_Union[Adapter, _Mapping]]] = ..., pause: _Optional[_Union[Pause, _Mapping]] = ..., released: _Optional[_Union[Memory, _Mapping]] = ...) -> None: ...
+
+class WeightVersion(_message.Message):
+    __slots__ = ("id", "version", "digest", "path", "running", "number")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    VERSION_FIELD_NUMBER: _ClassVar[int]
+    DIGEST_FIELD_NUMBER: _ClassVar[int]
+    PATH_FIELD_NUMBER: _ClassVar[int]
+    RUNNING_FIELD_NUMBER: _ClassVar[int]
+    NUMBER_FIELD_NUMBER: _ClassVar[int]
+    id: str
+    version: str
+    digest: str
+    path: str
+    running: Running
+    number: int
+    def __init__(self, id: _Optional[str] = ..., version: _Optional[str] = ..., digest: _Optional[str] = ..., path: _Optional[str] = ..., running: _Optional[_Union[Running, str]] = ..., number: _Optional[int] = ...) -> None: ...
+
+class Adapter(_message.Message):
+    __slots__ = ("name", "digest", "path", "pinned")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    DIGEST_FIELD_NUMBER: _ClassVar[int]
+    PATH_FIELD_NUMBER: _ClassVar[int]
+    PINNED_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    digest: str
+    path: str
+    pinned: bool
+    def __init__(self, name: _Optional[str] = ..., digest: _Optional[str] = ..., path: _Optional[str] = ..., pinned: _Optional[bool] = ...) -> None: ...
+
+class Pause(_message.Message):
+    __slots__ = ("mode", "since")
+    class Mode(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+        __slots__ = ()
+        MODE_ABORT: _ClassVar[Pause.Mode]
+        MODE_IN_PLACE: _ClassVar[Pause.Mode]
+        MODE_RETRACT: _ClassVar[Pause.Mode]
+    MODE_ABORT: Pause.Mode
+    MODE_IN_PLACE: Pause.Mode
+    MODE_RETRACT: Pause.Mode
+    MODE_FIELD_NUMBER: _ClassVar[int]
+    SINCE_FIELD_NUMBER: _ClassVar[int]
+    mode: Pause.Mode
+    since: int
+    def __init__(self, mode: _Optional[_Union[Pause.Mode, str]] = ..., since: _Optional[int] = ...) -> None: ...
+
+class Memory(_message.Message):
+    __slots__ = ("kv_cache", "weights")
+    KV_CACHE_FIELD_NUMBER: _ClassVar[int]
+    WEIGHTS_FIELD_NUMBER: _ClassVar[int]
+    kv_cache: bool
+    weights: bool
+    def __init__(self, kv_cache: _Optional[bool] = ..., weights: _Optional[bool] = ...) -> None: ...
+
+class Holdings(_message.Message):
+    __slots__ = ("generation", "weights", "adapters", "released", "trouble")
+    GENERATION_FIELD_NUMBER: _ClassVar[int]
+    WEIGHTS_FIELD_NUMBER: _ClassVar[int]
+    ADAPTERS_FIELD_NUMBER: _ClassVar[int]
+    RELEASED_FIELD_NUMBER: _ClassVar[int]
+    TROUBLE_FIELD_NUMBER: _ClassVar[int]
+    generation: int
+    weights: WeightVersion
+    adapters: _containers.RepeatedCompositeFieldContainer[Adapter]
+    released: Memory
+    trouble: str
+    def __init__(self, generation: _Optional[int] = ..., weights: _Optional[_Union[WeightVersion, _Mapping]] = ..., adapters: _Optional[_Iterable[_Union[Adapter, _Mapping]]] = ..., released: _Optional[_Union[Memory, _Mapping]] = ..., trouble: _Optional[str] = ...) -> None: ...
 
 class Planning(_message.Message):
     __slots__ = ("wanted_prefill", "wanted_decode")
@@ -80,7 +177,7 @@ class Proof(_message.Message):
     def __init__(self, nonce: _Optional[bytes] = ..., mac: _Optional[bytes] = ...) -> None: ...
 
 class Capacity(_message.Message):
-    __slots__ = ("fingerprint", "bootstrap_address", "vocab_size", "context_length", "kv_tokens", "max_running_requests", "ranks", "computes_prompts", "device", "weight_bytes", "kv_bytes_per_token", "hidden_size", "logit_processors", "computes_when_faster", "chunk_tokens", "itl_target_s", "kv_host_tokens", "shares_prefixes")
+    __slots__ = ("fingerprint", "bootstrap_address", "vocab_size", "context_length", "kv_tokens", "max_running_requests", "ranks", "computes_prompts", "device", "weight_bytes", "kv_bytes_per_token", "hidden_size", "logit_processors", "computes_when_faster", "chunk_tokens", "itl_target_s", "kv_host_tokens", "shares_prefixes", "max_adapters", "adapter_slots")
     FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
     BOOTSTRAP_ADDRESS_FIELD_NUMBER: _ClassVar[int]
     VOCAB_SIZE_FIELD_NUMBER: _ClassVar[int]
@@ -99,6 +196,8 @@ class Capacity(_message.Message):
     ITL_TARGET_S_FIELD_NUMBER: _ClassVar[int]
     KV_HOST_TOKENS_FIELD_NUMBER: _ClassVar[int]
     SHARES_PREFIXES_FIELD_NUMBER: _ClassVar[int]
+    MAX_ADAPTERS_FIELD_NUMBER: _ClassVar[int]
+    ADAPTER_SLOTS_FIELD_NUMBER: _ClassVar[int]
     fingerprint: Fingerprint
     bootstrap_address: str
     vocab_size: int
@@ -117,7 +216,9 @@ class Capacity(_message.Message):
     itl_target_s: float
     kv_host_tokens: int
     shares_prefixes: bool
-    def __init__(self, fingerprint: _Optional[_Union[Fingerprint, _Mapping]] = ..., bootstrap_address: _Optional[str] = ..., vocab_size: _Optional[int] = ..., context_length: _Optional[int] = ..., kv_tokens: _Optional[int] = ..., max_running_requests: _Optional[int] = ..., ranks: _Optional[int] = ..., computes_prompts: _Optional[bool] = ..., device: _Optional[str] = ..., weight_bytes: _Optional[int] = ..., kv_bytes_per_token: _Optional[int] = ..., hidden_size: _Optional[int] = ..., logit_processors: _Optional[_Iterable[str]] = ..., computes_when_faster: _Optional[bool] = ..., chunk_tokens: _Optional[int] = ..., itl_target_s: _Optional[float] = ..., kv_host_tokens: _Optional[int] = ..., shares_prefixes: _Optional[bool] = ...) -> None: ...
+    max_adapters: int
+    adapter_slots: int
+    def __init__(self, fingerprint: _Optional[_Union[Fingerprint, _Mapping]] = ..., bootstrap_address: _Optional[str] = ..., vocab_size: _Optional[int] = ..., context_length: _Optional[int] = ..., kv_tokens: _Optional[int] = ..., max_running_requests: _Optional[int] = ..., ranks: _Optional[int] = ..., computes_prompts: _Optional[bool] = ..., device: _Optional[str] = ..., weight_bytes: _Optional[int] = ..., kv_bytes_per_token: _Optional[int] = ..., hidden_size: _Optional[int] = ..., logit_processors: _Optional[_Iterable[str]] = ..., computes_when_faster: _Optional[bool] = ..., chunk_tokens: _Optional[int] = ..., itl_target_s: _Optional[float] = ..., kv_host_tokens: _Optional[int] = ..., shares_prefixes: _Optional[bool] = ..., max_adapters: _Optional[int] = ..., adapter_slots: _Optional[int] = ...) -> None: ...
 
 class Fingerprint(_message.Message):
     __slots__ = ("model", "overrides", "weights", "dtype", "page_size", "kv_layout", "deterministic")
@@ -138,7 +239,7 @@ class Fingerprint(_message.Message):
     def __init__(self, model: _Optional[str] = ..., overrides: _Optional[str] = ..., weights: _Optional[str] = ..., dtype: _Optional[str] = ..., page_size: _Optional[int] = ..., kv_layout: _Optional[str] = ..., deterministic: _Optional[str] = ...) -> None: ...
 
 class Load(_message.Message):
-    __slots__ = ("running", "waiting", "queued_tokens", "kv_pages", "prompt_tokens_computed", "kv_tokens_received", "retractions", "draft_tokens_accepted", "tokens_generated", "streams", "stream_tokens", "costs", "busy_s", "tiers", "prompts_computed")
+    __slots__ = ("running", "waiting", "queued_tokens", "kv_pages", "prompt_tokens_computed", "kv_tokens_received", "retractions", "draft_tokens_accepted", "tokens_generated", "streams", "stream_tokens", "costs", "busy_s", "tiers", "prompts_computed", "adapters_paged_in")
     class TiersEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -161,6 +262,7 @@ class Load(_message.Message):
     BUSY_S_FIELD_NUMBER: _ClassVar[int]
     TIERS_FIELD_NUMBER: _ClassVar[int]
     PROMPTS_COMPUTED_FIELD_NUMBER: _ClassVar[int]
+    ADAPTERS_PAGED_IN_FIELD_NUMBER: _ClassVar[int]
     running: int
     waiting: int
     queued_tokens: int
@@ -176,7 +278,8 @@ class Load(_message.Message):
     busy_s: float
     tiers: _containers.MessageMap[str, TierLoad]
     prompts_computed: int
-    def __init__(self, running: _Optional[int] = ..., waiting: _Optional[int] = ..., queued_tokens: _Optional[int] = ..., kv_pages: _Optional[_Union[PageCounts, _Mapping]] = ..., prompt_tokens_computed: _Optional[int] = ..., kv_tokens_received: _Optional[int] = ..., retractions: _Optional[int] = ..., draft_tokens_accepted: _Optional[int] = ..., tokens_generated: _Optional[int] = ..., streams: _Optional[int] = ..., stream_tokens: _Optional[int] = ..., costs: _Optional[_Union[Costs, _Mapping]] = ..., busy_s: _Optional[float] = ..., tiers: _Optional[_Mapping[str, TierLoad]] = ..., prompts_computed: _Optional[int] = ...) -> None: ...
+    adapters_paged_in: int
+    def __init__(self, running: _Optional[int] = ..., waiting: _Optional[int] = ..., queued_tokens: _Optional[int] = ..., kv_pages: _Optional[_Union[PageCounts, _Mapping]] = ..., prompt_tokens_computed: _Optional[int] = ..., kv_tokens_received: _Optional[int] = ..., retractions: _Optional[int] = ..., draft_tokens_accepted: _Optional[int] = ..., tokens_generated: _Optional[int] = ..., streams: _Optional[int] = ..., stream_tokens: _Optional[int] = ..., costs: _Optional[_Union[Costs, _Mapping]] = ..., busy_s: _Optional[float] = ..., tiers: _Optional[_Mapping[str, TierLoad]] = ..., prompts_computed: _Optional[int] = ..., adapters_paged_in: _Optional[int] = ...) -> None: ...
 
 class Costs(_message.Message):
     __slots__ = ("decode_step_s", "mixed_step_s", "row_s", "dense_row_s", "stream_key_s", "chunk_pair_s", "chunk_key_s", "received_token_s")

@@ -1,5 +1,6 @@
 from baton.proto import admin_pb2 as _admin_pb2
 from baton.proto import cluster_pb2 as _cluster_pb2
+from baton.proto import model_pb2 as _model_pb2
 from google.protobuf import struct_pb2 as _struct_pb2
 from google.protobuf.internal import containers as _containers
 from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
@@ -62,7 +63,7 @@ ERROR_CODE_DRAINING: ErrorCode
 ERROR_CODE_SESSION_NOT_FOUND: ErrorCode
 
 class GenerateRequest(_message.Message):
-    __slots__ = ("rid", "model", "text", "chat", "input_ids", "input_embeds", "pair", "sampling_params", "return_logprob", "top_logprobs_num", "cache_salt", "priority", "resume", "suffix", "logprob_start_len", "token_ids_logprob", "return_entropy", "return_hidden_states", "echo", "session_params", "embed", "score", "classify", "traceparent")
+    __slots__ = ("rid", "model", "text", "chat", "input_ids", "input_embeds", "pair", "sampling_params", "return_logprob", "top_logprobs_num", "cache_salt", "priority", "resume", "suffix", "logprob_start_len", "token_ids_logprob", "return_entropy", "return_hidden_states", "echo", "session_params", "embed", "score", "classify", "traceparent", "lora_path", "logprobs_after_temperature")
     RID_FIELD_NUMBER: _ClassVar[int]
     MODEL_FIELD_NUMBER: _ClassVar[int]
     TEXT_FIELD_NUMBER: _ClassVar[int]
@@ -87,6 +88,8 @@ class GenerateRequest(_message.Message):
     SCORE_FIELD_NUMBER: _ClassVar[int]
     CLASSIFY_FIELD_NUMBER: _ClassVar[int]
     TRACEPARENT_FIELD_NUMBER: _ClassVar[int]
+    LORA_PATH_FIELD_NUMBER: _ClassVar[int]
+    LOGPROBS_AFTER_TEMPERATURE_FIELD_NUMBER: _ClassVar[int]
     rid: str
     model: str
     text: str
@@ -111,7 +114,9 @@ class GenerateRequest(_message.Message):
     score: Score
     classify: Classify
     traceparent: str
-    def __init__(self, rid: _Optional[str] = ..., model: _Optional[str] = ..., text: _Optional[str] = ..., chat: _Optional[_Union[Chat, _Mapping]] = ..., input_ids: _Optional[_Union[TokenIds, _Mapping]] = ..., input_embeds: _Optional[_Union[Matrix, _Mapping]] = ..., pair: _Optional[_Union[TextPair, _Mapping]] = ..., sampling_params: _Optional[_Union[SamplingParams, _Mapping]] = ..., return_logprob: _Optional[bool] = ..., top_logprobs_num: _Optional[int] = ..., cache_salt: _Optional[str] = ..., priority: _Optional[int] = ..., resume: _Optional[_Union[Resume, _Mapping]] = ..., suffix: _Optional[str] = ..., logprob_start_len: _Optional[int] = ..., token_ids_logprob: _Optional[_Iterable[int]] = ..., return_entropy: _Optional[bool] = ..., return_hidden_states: _Optional[bool] = ..., echo: _Optional[bool] = ..., session_params: _Optional[_Union[SessionParams, _Mapping]] = ..., embed: _Optional[_Union[Embed, _Mapping]] = ..., score: _Optional[_Union[Score, _Mapping]] = ..., classify: _Optional[_Union[Classify, _Mapping]] = ..., traceparent: _Optional[str] = ...) -> None: ...
+    lora_path: str
+    logprobs_after_temperature: bool
+    def __init__(self, rid: _Optional[str] = ..., model: _Optional[str] = ..., text: _Optional[str] = ..., chat: _Optional[_Union[Chat, _Mapping]] = ..., input_ids: _Optional[_Union[TokenIds, _Mapping]] = ..., input_embeds: _Optional[_Union[Matrix, _Mapping]] = ..., pair: _Optional[_Union[TextPair, _Mapping]] = ..., sampling_params: _Optional[_Union[SamplingParams, _Mapping]] = ..., return_logprob: _Optional[bool] = ..., top_logprobs_num: _Optional[int] = ..., cache_salt: _Optional[str] = ..., priority: _Optional[int] = ..., resume: _Optional[_Union[Resume, _Mapping]] = ..., suffix: _Optional[str] = ..., logprob_start_len: _Optional[int] = ..., token_ids_logprob: _Optional[_Iterable[int]] = ..., return_entropy: _Optional[bool] = ..., return_hidden_states: _Optional[bool] = ..., echo: _Optional[bool] = ..., session_params: _Optional[_Union[SessionParams, _Mapping]] = ..., embed: _Optional[_Union[Embed, _Mapping]] = ..., score: _Optional[_Union[Score, _Mapping]] = ..., classify: _Optional[_Union[Classify, _Mapping]] = ..., traceparent: _Optional[str] = ..., lora_path: _Optional[str] = ..., logprobs_after_temperature: _Optional[bool] = ...) -> None: ...
 
 class Matrix(_message.Message):
     __slots__ = ("columns", "data")
@@ -320,7 +325,7 @@ class Resume(_message.Message):
     def __init__(self, accepted: _Optional[_Union[Accepted, _Mapping]] = ..., output_ids: _Optional[_Iterable[int]] = ..., text_length: _Optional[int] = ..., cached_tokens: _Optional[int] = ..., choices: _Optional[_Iterable[_Union[Resume.Choice, _Mapping]]] = ...) -> None: ...
 
 class GenerateEvent(_message.Message):
-    __slots__ = ("accepted", "token_ids", "text", "text_offset", "logprobs", "cached_tokens", "finish", "error", "tag", "choice", "reasoning_text", "tool_calls", "prompt", "entropies", "hidden_states", "result")
+    __slots__ = ("accepted", "token_ids", "text", "text_offset", "logprobs", "cached_tokens", "finish", "error", "tag", "choice", "reasoning_text", "tool_calls", "prompt", "entropies", "hidden_states", "result", "weight_version")
     ACCEPTED_FIELD_NUMBER: _ClassVar[int]
     TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
     TEXT_FIELD_NUMBER: _ClassVar[int]
@@ -337,6 +342,7 @@ class GenerateEvent(_message.Message):
     ENTROPIES_FIELD_NUMBER: _ClassVar[int]
     HIDDEN_STATES_FIELD_NUMBER: _ClassVar[int]
     RESULT_FIELD_NUMBER: _ClassVar[int]
+    WEIGHT_VERSION_FIELD_NUMBER: _ClassVar[int]
     accepted: Accepted
     token_ids: _containers.RepeatedScalarFieldContainer[int]
     text: str
@@ -353,7 +359,8 @@ class GenerateEvent(_message.Message):
     entropies: _containers.RepeatedScalarFieldContainer[float]
     hidden_states: Matrix
     result: _containers.RepeatedScalarFieldContainer[float]
-    def __init__(self, accepted: _Optional[_Union[Accepted, _Mapping]] = ..., token_ids: _Optional[_Iterable[int]] = ..., text: _Optional[str] = ..., text_offset: _Optional[int] = ..., logprobs: _Optional[_Iterable[_Union[TokenLogprob, _Mapping]]] = ..., cached_tokens: _Optional[int] = ..., finish: _Optional[_Union[Finish, _Mapping]] = ..., error: _Optional[_Union[Error, _Mapping]] = ..., tag: _Optional[int] = ..., choice: _Optional[int] = ..., reasoning_text: _Optional[str] = ..., tool_calls: _Optional[_Iterable[_Union[ToolCall, _Mapping]]] = ..., prompt: _Optional[_Union[PromptReport, _Mapping]] = ..., entropies: _Optional[_Iterable[float]] = ..., hidden_states: _Optional[_Union[Matrix, _Mapping]] = ..., result: _Optional[_Iterable[float]] = ...) -> None: ...
+    weight_version: str
+    def __init__(self, accepted: _Optional[_Union[Accepted, _Mapping]] = ..., token_ids: _Optional[_Iterable[int]] = ..., text: _Optional[str] = ..., text_offset: _Optional[int] = ..., logprobs: _Optional[_Iterable[_Union[TokenLogprob, _Mapping]]] = ..., cached_tokens: _Optional[int] = ..., finish: _Optional[_Union[Finish, _Mapping]] = ..., error: _Optional[_Union[Error, _Mapping]] = ..., tag: _Optional[int] = ..., choice: _Optional[int] = ..., reasoning_text: _Optional[str] = ..., tool_calls: _Optional[_Iterable[_Union[ToolCall, _Mapping]]] = ..., prompt: _Optional[_Union[PromptReport, _Mapping]] = ..., entropies: _Optional[_Iterable[float]] = ..., hidden_states: _Optional[_Union[Matrix, _Mapping]] = ..., result: _Optional[_Iterable[float]] = ..., weight_version: _Optional[str] = ...) -> None: ...
 
 class PromptReport(_message.Message):
     __slots__ = ("token_ids", "text", "logprobs", "first_is_unscored", "hidden_states", "text_offsets")
@@ -372,18 +379,22 @@ class PromptReport(_message.Message):
     def __init__(self, token_ids: _Optional[_Iterable[int]] = ..., text: _Optional[str] = ..., logprobs: _Optional[_Iterable[_Union[TokenLogprob, _Mapping]]] = ..., first_is_unscored: _Optional[bool] = ..., hidden_states: _Optional[_Union[Matrix, _Mapping]] = ..., text_offsets: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Accepted(_message.Message):
-    __slots__ = ("rid", "model", "seed", "prompt_tokens", "max_new_tokens")
+    __slots__ = ("rid", "model", "seed", "prompt_tokens", "max_new_tokens", "adapter_digest", "weights_id")
     RID_FIELD_NUMBER: _ClassVar[int]
     MODEL_FIELD_NUMBER: _ClassVar[int]
     SEED_FIELD_NUMBER: _ClassVar[int]
     PROMPT_TOKENS_FIELD_NUMBER: _ClassVar[int]
     MAX_NEW_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    ADAPTER_DIGEST_FIELD_NUMBER: _ClassVar[int]
+    WEIGHTS_ID_FIELD_NUMBER: _ClassVar[int]
     rid: str
     model: str
     seed: int
     prompt_tokens: int
     max_new_tokens: int
-    def __init__(self, rid: _Optional[str] = ..., model: _Optional[str] = ..., seed: _Optional[int] = ..., prompt_tokens: _Optional[int] = ..., max_new_tokens: _Optional[int] = ...) -> None: ...
+    adapter_digest: str
+    weights_id: str
+    def __init__(self, rid: _Optional[str] = ..., model: _Optional[str] = ..., seed: _Optional[int] = ..., prompt_tokens: _Optional[int] = ..., max_new_tokens: _Optional[int] = ..., adapter_digest: _Optional[str] = ..., weights_id: _Optional[str] = ...) -> None: ...
 
 class TokenLogprob(_message.Message):
     __slots__ = ("token_id", "logprob", "text", "raw", "top", "listed")
@@ -432,14 +443,18 @@ class Error(_message.Message):
 class MultiplexRequest(_message.Message):
     __slots__ = ("starts", "cancels")
     class Start(_message.Message):
-        __slots__ = ("tag", "request", "timeout_s")
+        __slots__ = ("tag", "request", "timeout_s", "batch", "batch_size")
         TAG_FIELD_NUMBER: _ClassVar[int]
         REQUEST_FIELD_NUMBER: _ClassVar[int]
         TIMEOUT_S_FIELD_NUMBER: _ClassVar[int]
+        BATCH_FIELD_NUMBER: _ClassVar[int]
+        BATCH_SIZE_FIELD_NUMBER: _ClassVar[int]
         tag: int
         request: GenerateRequest
         timeout_s: float
-        def __init__(self, tag: _Optional[int] = ..., request: _Optional[_Union[GenerateRequest, _Mapping]] = ..., timeout_s: _Optional[float] = ...) -> None: ...
+        batch: int
+        batch_size: int
+        def __init__(self, tag: _Optional[int] = ..., request: _Optional[_Union[GenerateRequest, _Mapping]] = ..., timeout_s: _Optional[float] = ..., batch: _Optional[int] = ..., batch_size: _Optional[int] = ...) -> None: ...
     STARTS_FIELD_NUMBER: _ClassVar[int]
     CANCELS_FIELD_NUMBER: _ClassVar[int]
     starts: _containers.RepeatedCompositeFieldContainer[MultiplexRequest.Start]
@@ -475,16 +490,18 @@ class ListModelsRequest(_message.Message):
 class ListModelsResponse(_message.Message):
     __slots__ = ("models",)
     class Model(_message.Message):
-        __slots__ = ("id", "created", "context_length", "vocab_size")
+        __slots__ = ("id", "created", "context_length", "vocab_size", "parent")
         ID_FIELD_NUMBER: _ClassVar[int]
         CREATED_FIELD_NUMBER: _ClassVar[int]
         CONTEXT_LENGTH_FIELD_NUMBER: _ClassVar[int]
         VOCAB_SIZE_FIELD_NUMBER: _ClassVar[int]
+        PARENT_FIELD_NUMBER: _ClassVar[int]
         id: str
         created: int
         context_length: int
         vocab_size: int
-        def __init__(self, id: _Optional[str] = ..., created: _Optional[int] = ..., context_length: _Optional[int] = ..., vocab_size: _Optional[int] = ...) -> None: ...
+        parent: str
+        def __init__(self, id: _Optional[str] = ..., created: _Optional[int] = ..., context_length: _Optional[int] = ..., vocab_size: _Optional[int] = ..., parent: _Optional[str] = ...) -> None: ...
     MODELS_FIELD_NUMBER: _ClassVar[int]
     models: _containers.RepeatedCompositeFieldContainer[ListModelsResponse.Model]
     def __init__(self, models: _Optional[_Iterable[_Union[ListModelsResponse.Model, _Mapping]]] = ...) -> None: ...
@@ -494,23 +511,25 @@ class GetClusterRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class GetClusterResponse(_message.Message):
-    __slots__ = ("nodes", "routers", "ready", "unready_reason")
+    __slots__ = ("nodes", "routers", "ready", "unready_reason", "model_state")
     NODES_FIELD_NUMBER: _ClassVar[int]
     ROUTERS_FIELD_NUMBER: _ClassVar[int]
     READY_FIELD_NUMBER: _ClassVar[int]
     UNREADY_REASON_FIELD_NUMBER: _ClassVar[int]
+    MODEL_STATE_FIELD_NUMBER: _ClassVar[int]
     nodes: _containers.RepeatedCompositeFieldContainer[_cluster_pb2.Member]
     routers: _containers.RepeatedCompositeFieldContainer[_cluster_pb2.Member]
     ready: bool
     unready_reason: str
-    def __init__(self, nodes: _Optional[_Iterable[_Union[_cluster_pb2.Member, _Mapping]]] = ..., routers: _Optional[_Iterable[_Union[_cluster_pb2.Member, _Mapping]]] = ..., ready: _Optional[bool] = ..., unready_reason: _Optional[str] = ...) -> None: ...
+    model_state: _cluster_pb2.ModelState
+    def __init__(self, nodes: _Optional[_Iterable[_Union[_cluster_pb2.Member, _Mapping]]] = ..., routers: _Optional[_Iterable[_Union[_cluster_pb2.Member, _Mapping]]] = ..., ready: _Optional[bool] = ..., unready_reason: _Optional[str] = ..., model_state: _Optional[_Union[_cluster_pb2.ModelState, _Mapping]] = ...) -> None: ...
 
 class GetModelInfoRequest(_message.Message):
     __slots__ = ()
     def __init__(self) -> None: ...
 
 class ModelInfo(_message.Message):
-    __slots__ = ("served_model_name", "model_type", "architectures", "is_generation", "context_length", "vocab_size", "hidden_size", "preferred_sampling_params_json", "tool_call_parser", "reasoning_parser", "logit_processors")
+    __slots__ = ("served_model_name", "model_type", "architectures", "is_generation", "context_length", "vocab_size", "hidden_size", "preferred_sampling_params_json", "tool_call_parser", "reasoning_parser", "logit_processors", "weight_version")
     SERVED_MODEL_NAME_FIELD_NUMBER: _ClassVar[int]
     MODEL_TYPE_FIELD_NUMBER: _ClassVar[int]
     ARCHITECTURES_FIELD_NUMBER: _ClassVar[int]
@@ -522,6 +541,7 @@ class ModelInfo(_message.Message):
     TOOL_CALL_PARSER_FIELD_NUMBER: _ClassVar[int]
     REASONING_PARSER_FIELD_NUMBER: _ClassVar[int]
     LOGIT_PROCESSORS_FIELD_NUMBER: _ClassVar[int]
+    WEIGHT_VERSION_FIELD_NUMBER: _ClassVar[int]
     served_model_name: str
     model_type: str
     architectures: _containers.RepeatedScalarFieldContainer[str]
@@ -533,7 +553,8 @@ class ModelInfo(_message.Message):
     tool_call_parser: str
     reasoning_parser: str
     logit_processors: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, served_model_name: _Optional[str] = ..., model_type: _Optional[str] = ..., architectures: _Optional[_Iterable[str]] = ..., is_generation: _Optional[bool] = ..., context_length: _Optional[int] = ..., vocab_size: _Optional[int] = ..., hidden_size: _Optional[int] = ..., preferred_sampling_params_json: _Optional[str] = ..., tool_call_parser: _Optional[str] = ..., reasoning_parser: _Optional[str] = ..., logit_processors: _Optional[_Iterable[str]] = ...) -> None: ...
+    weight_version: str
+    def __init__(self, served_model_name: _Optional[str] = ..., model_type: _Optional[str] = ..., architectures: _Optional[_Iterable[str]] = ..., is_generation: _Optional[bool] = ..., context_length: _Optional[int] = ..., vocab_size: _Optional[int] = ..., hidden_size: _Optional[int] = ..., preferred_sampling_params_json: _Optional[str] = ..., tool_call_parser: _Optional[str] = ..., reasoning_parser: _Optional[str] = ..., logit_processors: _Optional[_Iterable[str]] = ..., weight_version: _Optional[str] = ...) -> None: ...
 
 class TokenizeRequest(_message.Message):
     __slots__ = ("model", "text", "chat", "add_special_tokens")

@@ -5,6 +5,7 @@ import warnings
 
 from baton.proto import admin_pb2 as baton_dot_proto_dot_admin__pb2
 from baton.proto import inference_pb2 as baton_dot_proto_dot_inference__pb2
+from baton.proto import model_pb2 as baton_dot_proto_dot_model__pb2
 
 GRPC_GENERATED_VERSION = '1.84.0'
 GRPC_VERSION = grpc.__version__
@@ -95,6 +96,16 @@ class InferenceStub:
                 request_serializer=baton_dot_proto_dot_admin__pb2.AdminRequest.SerializeToString,
                 response_deserializer=baton_dot_proto_dot_admin__pb2.AdminResponse.FromString,
                 _registered_method=True)
+        self.ChangeModel = channel.stream_unary(
+                '/baton.v1.Inference/ChangeModel',
+                request_serializer=baton_dot_proto_dot_model__pb2.ChangeModelRequest.SerializeToString,
+                response_deserializer=baton_dot_proto_dot_model__pb2.ChangeModelResponse.FromString,
+                _registered_method=True)
+        self.GetWeights = channel.unary_unary(
+                '/baton.v1.Inference/GetWeights',
+                request_serializer=baton_dot_proto_dot_model__pb2.GetWeightsRequest.SerializeToString,
+                response_deserializer=baton_dot_proto_dot_model__pb2.GetWeightsResponse.FromString,
+                _registered_method=True)
 
 
 class InferenceServicer:
@@ -179,6 +190,20 @@ class InferenceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def ChangeModel(self, request_iterator, context):
+        """Weights, adapters, pausing and memory, for the whole cluster as one. Needs the admin key.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def GetWeights(self, request, context):
+        """One tensor's first rows. Needs the admin key.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_InferenceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -241,6 +266,16 @@ def add_InferenceServicer_to_server(servicer, server):
                     servicer.Admin,
                     request_deserializer=baton_dot_proto_dot_admin__pb2.AdminRequest.FromString,
                     response_serializer=baton_dot_proto_dot_admin__pb2.AdminResponse.SerializeToString,
+            ),
+            'ChangeModel': grpc.stream_unary_rpc_method_handler(
+                    servicer.ChangeModel,
+                    request_deserializer=baton_dot_proto_dot_model__pb2.ChangeModelRequest.FromString,
+                    response_serializer=baton_dot_proto_dot_model__pb2.ChangeModelResponse.SerializeToString,
+            ),
+            'GetWeights': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetWeights,
+                    request_deserializer=baton_dot_proto_dot_model__pb2.GetWeightsRequest.FromString,
+                    response_serializer=baton_dot_proto_dot_model__pb2.GetWeightsResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -567,6 +602,60 @@ class Inference:
             '/baton.v1.Inference/Admin',
             baton_dot_proto_dot_admin__pb2.AdminRequest.SerializeToString,
             baton_dot_proto_dot_admin__pb2.AdminResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ChangeModel(request_iterator,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.stream_unary(
+            request_iterator,
+            target,
+            '/baton.v1.Inference/ChangeModel',
+            baton_dot_proto_dot_model__pb2.ChangeModelRequest.SerializeToString,
+            baton_dot_proto_dot_model__pb2.ChangeModelResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetWeights(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/baton.v1.Inference/GetWeights',
+            baton_dot_proto_dot_model__pb2.GetWeightsRequest.SerializeToString,
+            baton_dot_proto_dot_model__pb2.GetWeightsResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -1,6 +1,7 @@
 from baton.proto import admin_pb2 as _admin_pb2
 from baton.proto import cluster_pb2 as _cluster_pb2
 from baton.proto import inference_pb2 as _inference_pb2
+from baton.proto import model_pb2 as _model_pb2
 from google.protobuf.internal import containers as _containers
 from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
 from google.protobuf import descriptor as _descriptor
@@ -24,7 +25,7 @@ POOLING_FIRST: Pooling
 POOLING_CLASSIFIER: Pooling
 
 class RouterFrame(_message.Message):
-    __slots__ = ("router_id", "node_id", "jobs", "cancels", "released", "proof", "closed_sessions", "flushes", "wants_cache", "calls")
+    __slots__ = ("router_id", "node_id", "jobs", "cancels", "released", "proof", "closed_sessions", "flushes", "wants_cache", "calls", "needs")
     ROUTER_ID_FIELD_NUMBER: _ClassVar[int]
     NODE_ID_FIELD_NUMBER: _ClassVar[int]
     JOBS_FIELD_NUMBER: _ClassVar[int]
@@ -35,6 +36,7 @@ class RouterFrame(_message.Message):
     FLUSHES_FIELD_NUMBER: _ClassVar[int]
     WANTS_CACHE_FIELD_NUMBER: _ClassVar[int]
     CALLS_FIELD_NUMBER: _ClassVar[int]
+    NEEDS_FIELD_NUMBER: _ClassVar[int]
     router_id: str
     node_id: str
     jobs: _containers.RepeatedCompositeFieldContainer[Job]
@@ -45,26 +47,73 @@ class RouterFrame(_message.Message):
     flushes: _containers.RepeatedScalarFieldContainer[int]
     wants_cache: bool
     calls: _containers.RepeatedCompositeFieldContainer[NodeCall]
-    def __init__(self, router_id: _Optional[str] = ..., node_id: _Optional[str] = ..., jobs: _Optional[_Iterable[_Union[Job, _Mapping]]] = ..., cancels: _Optional[_Iterable[int]] = ..., released: _Optional[bool] = ..., proof: _Optional[_Union[_cluster_pb2.Proof, _Mapping]] = ..., closed_sessions: _Optional[_Iterable[str]] = ..., flushes: _Optional[_Iterable[int]] = ..., wants_cache: _Optional[bool] = ..., calls: _Optional[_Iterable[_Union[NodeCall, _Mapping]]] = ...) -> None: ...
+    needs: Needs
+    def __init__(self, router_id: _Optional[str] = ..., node_id: _Optional[str] = ..., jobs: _Optional[_Iterable[_Union[Job, _Mapping]]] = ..., cancels: _Optional[_Iterable[int]] = ..., released: _Optional[bool] = ..., proof: _Optional[_Union[_cluster_pb2.Proof, _Mapping]] = ..., closed_sessions: _Optional[_Iterable[str]] = ..., flushes: _Optional[_Iterable[int]] = ..., wants_cache: _Optional[bool] = ..., calls: _Optional[_Iterable[_Union[NodeCall, _Mapping]]] = ..., needs: _Optional[_Union[Needs, _Mapping]] = ...) -> None: ...
+
+class Needs(_message.Message):
+    __slots__ = ("wanted", "earlier_weights", "adapters", "holders")
+    WANTED_FIELD_NUMBER: _ClassVar[int]
+    EARLIER_WEIGHTS_FIELD_NUMBER: _ClassVar[int]
+    ADAPTERS_FIELD_NUMBER: _ClassVar[int]
+    HOLDERS_FIELD_NUMBER: _ClassVar[int]
+    wanted: _cluster_pb2.ModelState
+    earlier_weights: bool
+    adapters: _containers.RepeatedCompositeFieldContainer[_cluster_pb2.Adapter]
+    holders: _containers.RepeatedCompositeFieldContainer[Peer]
+    def __init__(self, wanted: _Optional[_Union[_cluster_pb2.ModelState, _Mapping]] = ..., earlier_weights: _Optional[bool] = ..., adapters: _Optional[_Iterable[_Union[_cluster_pb2.Adapter, _Mapping]]] = ..., holders: _Optional[_Iterable[_Union[Peer, _Mapping]]] = ...) -> None: ...
 
 class NodeCall(_message.Message):
-    __slots__ = ("id", "request")
+    __slots__ = ("id", "request", "model_call")
     ID_FIELD_NUMBER: _ClassVar[int]
     REQUEST_FIELD_NUMBER: _ClassVar[int]
+    MODEL_CALL_FIELD_NUMBER: _ClassVar[int]
     id: int
     request: _admin_pb2.AdminRequest
-    def __init__(self, id: _Optional[int] = ..., request: _Optional[_Union[_admin_pb2.AdminRequest, _Mapping]] = ...) -> None: ...
+    model_call: ModelCall
+    def __init__(self, id: _Optional[int] = ..., request: _Optional[_Union[_admin_pb2.AdminRequest, _Mapping]] = ..., model_call: _Optional[_Union[ModelCall, _Mapping]] = ...) -> None: ...
+
+class ModelCall(_message.Message):
+    __slots__ = ("change_id", "claim", "stage_weights", "data", "end_of_data", "stage_from", "stage_adapter", "discard", "join_group", "leave_group", "get_weights")
+    CHANGE_ID_FIELD_NUMBER: _ClassVar[int]
+    CLAIM_FIELD_NUMBER: _ClassVar[int]
+    STAGE_WEIGHTS_FIELD_NUMBER: _ClassVar[int]
+    DATA_FIELD_NUMBER: _ClassVar[int]
+    END_OF_DATA_FIELD_NUMBER: _ClassVar[int]
+    STAGE_FROM_FIELD_NUMBER: _ClassVar[int]
+    STAGE_ADAPTER_FIELD_NUMBER: _ClassVar[int]
+    DISCARD_FIELD_NUMBER: _ClassVar[int]
+    JOIN_GROUP_FIELD_NUMBER: _ClassVar[int]
+    LEAVE_GROUP_FIELD_NUMBER: _ClassVar[int]
+    GET_WEIGHTS_FIELD_NUMBER: _ClassVar[int]
+    change_id: str
+    claim: bool
+    stage_weights: _model_pb2.UpdateWeights
+    data: bytes
+    end_of_data: bool
+    stage_from: Peer
+    stage_adapter: _model_pb2.LoadAdapter
+    discard: bool
+    join_group: _model_pb2.JoinGroup
+    leave_group: _model_pb2.LeaveGroup
+    get_weights: _model_pb2.GetWeightsRequest
+    def __init__(self, change_id: _Optional[str] = ..., claim: _Optional[bool] = ..., stage_weights: _Optional[_Union[_model_pb2.UpdateWeights, _Mapping]] = ..., data: _Optional[bytes] = ..., end_of_data: _Optional[bool] = ..., stage_from: _Optional[_Union[Peer, _Mapping]] = ..., stage_adapter: _Optional[_Union[_model_pb2.LoadAdapter, _Mapping]] = ..., discard: _Optional[bool] = ..., join_group: _Optional[_Union[_model_pb2.JoinGroup, _Mapping]] = ..., leave_group: _Optional[_Union[_model_pb2.LeaveGroup, _Mapping]] = ..., get_weights: _Optional[_Union[_model_pb2.GetWeightsRequest, _Mapping]] = ...) -> None: ...
 
 class NodeAnswer(_message.Message):
-    __slots__ = ("id", "result")
+    __slots__ = ("id", "result", "digest", "weights", "out_of_reach")
     ID_FIELD_NUMBER: _ClassVar[int]
     RESULT_FIELD_NUMBER: _ClassVar[int]
+    DIGEST_FIELD_NUMBER: _ClassVar[int]
+    WEIGHTS_FIELD_NUMBER: _ClassVar[int]
+    OUT_OF_REACH_FIELD_NUMBER: _ClassVar[int]
     id: int
     result: _admin_pb2.AdminResult
-    def __init__(self, id: _Optional[int] = ..., result: _Optional[_Union[_admin_pb2.AdminResult, _Mapping]] = ...) -> None: ...
+    digest: str
+    weights: _model_pb2.GetWeightsResponse
+    out_of_reach: bool
+    def __init__(self, id: _Optional[int] = ..., result: _Optional[_Union[_admin_pb2.AdminResult, _Mapping]] = ..., digest: _Optional[str] = ..., weights: _Optional[_Union[_model_pb2.GetWeightsResponse, _Mapping]] = ..., out_of_reach: _Optional[bool] = ...) -> None: ...
 
 class Job(_message.Message):
-    __slots__ = ("attempt", "router_id", "tokens", "prompt_length", "max_length", "stop_token_ids", "sampling", "cache_namespace", "priority", "age_s", "timeout_s", "prefill", "readout", "input_embeds", "session", "second_segment", "holder", "held_tokens", "rid", "traceparent")
+    __slots__ = ("attempt", "router_id", "tokens", "prompt_length", "max_length", "stop_token_ids", "sampling", "cache_namespace", "priority", "age_s", "timeout_s", "prefill", "readout", "input_embeds", "session", "second_segment", "holder", "held_tokens", "rid", "traceparent", "weights", "adapter")
     ATTEMPT_FIELD_NUMBER: _ClassVar[int]
     ROUTER_ID_FIELD_NUMBER: _ClassVar[int]
     TOKENS_FIELD_NUMBER: _ClassVar[int]
@@ -85,6 +134,8 @@ class Job(_message.Message):
     HELD_TOKENS_FIELD_NUMBER: _ClassVar[int]
     RID_FIELD_NUMBER: _ClassVar[int]
     TRACEPARENT_FIELD_NUMBER: _ClassVar[int]
+    WEIGHTS_FIELD_NUMBER: _ClassVar[int]
+    ADAPTER_FIELD_NUMBER: _ClassVar[int]
     attempt: int
     router_id: str
     tokens: _containers.RepeatedScalarFieldContainer[int]
@@ -105,7 +156,9 @@ class Job(_message.Message):
     held_tokens: int
     rid: str
     traceparent: str
-    def __init__(self, attempt: _Optional[int] = ..., router_id: _Optional[str] = ..., tokens: _Optional[_Iterable[int]] = ..., prompt_length: _Optional[int] = ..., max_length: _Optional[int] = ..., stop_token_ids: _Optional[_Iterable[int]] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., cache_namespace: _Optional[str] = ..., priority: _Optional[int] = ..., age_s: _Optional[float] = ..., timeout_s: _Optional[float] = ..., prefill: _Optional[_Union[Peer, _Mapping]] = ..., readout: _Optional[_Union[Readout, _Mapping]] = ..., input_embeds: _Optional[bytes] = ..., session: _Optional[str] = ..., second_segment: _Optional[int] = ..., holder: _Optional[_Union[Peer, _Mapping]] = ..., held_tokens: _Optional[int] = ..., rid: _Optional[str] = ..., traceparent: _Optional[str] = ...) -> None: ...
+    weights: str
+    adapter: str
+    def __init__(self, attempt: _Optional[int] = ..., router_id: _Optional[str] = ..., tokens: _Optional[_Iterable[int]] = ..., prompt_length: _Optional[int] = ..., max_length: _Optional[int] = ..., stop_token_ids: _Optional[_Iterable[int]] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., cache_namespace: _Optional[str] = ..., priority: _Optional[int] = ..., age_s: _Optional[float] = ..., timeout_s: _Optional[float] = ..., prefill: _Optional[_Union[Peer, _Mapping]] = ..., readout: _Optional[_Union[Readout, _Mapping]] = ..., input_embeds: _Optional[bytes] = ..., session: _Optional[str] = ..., second_segment: _Optional[int] = ..., holder: _Optional[_Union[Peer, _Mapping]] = ..., held_tokens: _Optional[int] = ..., rid: _Optional[str] = ..., traceparent: _Optional[str] = ..., weights: _Optional[str] = ..., adapter: _Optional[str] = ...) -> None: ...
 
 class Readout(_message.Message):
     __slots__ = ("logprobs_from", "hidden_states", "pooling")
@@ -142,7 +195,7 @@ class Peer(_message.Message):
     def __init__(self, id: _Optional[str] = ..., bootstrap_address: _Optional[str] = ...) -> None: ...
 
 class Sampling(_message.Message):
-    __slots__ = ("temperature", "top_p", "top_k", "min_p", "seed", "presence_penalty", "frequency_penalty", "repetition_penalty", "logprobs", "top_logprobs", "listed_tokens", "entropy", "hidden_states", "bias_tokens", "biases", "min_new_tokens", "grammar", "processor", "processor_params_json")
+    __slots__ = ("temperature", "top_p", "top_k", "min_p", "seed", "presence_penalty", "frequency_penalty", "repetition_penalty", "logprobs", "top_logprobs", "listed_tokens", "entropy", "hidden_states", "bias_tokens", "biases", "min_new_tokens", "grammar", "processor", "processor_params_json", "logprob_temperature")
     TEMPERATURE_FIELD_NUMBER: _ClassVar[int]
     TOP_P_FIELD_NUMBER: _ClassVar[int]
     TOP_K_FIELD_NUMBER: _ClassVar[int]
@@ -162,6 +215,7 @@ class Sampling(_message.Message):
     GRAMMAR_FIELD_NUMBER: _ClassVar[int]
     PROCESSOR_FIELD_NUMBER: _ClassVar[int]
     PROCESSOR_PARAMS_JSON_FIELD_NUMBER: _ClassVar[int]
+    LOGPROB_TEMPERATURE_FIELD_NUMBER: _ClassVar[int]
     temperature: float
     top_p: float
     top_k: int
@@ -181,7 +235,8 @@ class Sampling(_message.Message):
     grammar: Grammar
     processor: str
     processor_params_json: str
-    def __init__(self, temperature: _Optional[float] = ..., top_p: _Optional[float] = ..., top_k: _Optional[int] = ..., min_p: _Optional[float] = ..., seed: _Optional[int] = ..., presence_penalty: _Optional[float] = ..., frequency_penalty: _Optional[float] = ..., repetition_penalty: _Optional[float] = ..., logprobs: _Optional[bool] = ..., top_logprobs: _Optional[int] = ..., listed_tokens: _Optional[_Iterable[int]] = ..., entropy: _Optional[bool] = ..., hidden_states: _Optional[bool] = ..., bias_tokens: _Optional[_Iterable[int]] = ..., biases: _Optional[_Iterable[float]] = ..., min_new_tokens: _Optional[int] = ..., grammar: _Optional[_Union[Grammar, _Mapping]] = ..., processor: _Optional[str] = ..., processor_params_json: _Optional[str] = ...) -> None: ...
+    logprob_temperature: float
+    def __init__(self, temperature: _Optional[float] = ..., top_p: _Optional[float] = ..., top_k: _Optional[int] = ..., min_p: _Optional[float] = ..., seed: _Optional[int] = ..., presence_penalty: _Optional[float] = ..., frequency_penalty: _Optional[float] = ..., repetition_penalty: _Optional[float] = ..., logprobs: _Optional[bool] = ..., top_logprobs: _Optional[int] = ..., listed_tokens: _Optional[_Iterable[int]] = ..., entropy: _Optional[bool] = ..., hidden_states: _Optional[bool] = ..., bias_tokens: _Optional[_Iterable[int]] = ..., biases: _Optional[_Iterable[float]] = ..., min_new_tokens: _Optional[int] = ..., grammar: _Optional[_Union[Grammar, _Mapping]] = ..., processor: _Optional[str] = ..., processor_params_json: _Optional[str] = ..., logprob_temperature: _Optional[float] = ...) -> None: ...
 
 class Grammar(_message.Message):
     __slots__ = ("source", "end_tokens")
@@ -300,7 +355,7 @@ class EngineCommand(_message.Message):
     def __init__(self, frame: _Optional[_Union[RouterFrame, _Mapping]] = ..., detach: _Optional[str] = ..., drain: _Optional[bool] = ...) -> None: ...
 
 class EngineReport(_message.Message):
-    __slots__ = ("frames", "load", "progress", "capacity", "start_error", "drained", "records")
+    __slots__ = ("frames", "load", "progress", "capacity", "start_error", "drained", "records", "wanted", "holdings")
     class FramesEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -315,6 +370,8 @@ class EngineReport(_message.Message):
     START_ERROR_FIELD_NUMBER: _ClassVar[int]
     DRAINED_FIELD_NUMBER: _ClassVar[int]
     RECORDS_FIELD_NUMBER: _ClassVar[int]
+    WANTED_FIELD_NUMBER: _ClassVar[int]
+    HOLDINGS_FIELD_NUMBER: _ClassVar[int]
     frames: _containers.MessageMap[str, NodeFrame]
     load: _cluster_pb2.Load
     progress: str
@@ -322,7 +379,9 @@ class EngineReport(_message.Message):
     start_error: str
     drained: bool
     records: _containers.RepeatedCompositeFieldContainer[JobRecord]
-    def __init__(self, frames: _Optional[_Mapping[str, NodeFrame]] = ..., load: _Optional[_Union[_cluster_pb2.Load, _Mapping]] = ..., progress: _Optional[str] = ..., capacity: _Optional[_Union[_cluster_pb2.Capacity, _Mapping]] = ..., start_error: _Optional[str] = ..., drained: _Optional[bool] = ..., records: _Optional[_Iterable[_Union[JobRecord, _Mapping]]] = ...) -> None: ...
+    wanted: _cluster_pb2.ModelState
+    holdings: _cluster_pb2.Holdings
+    def __init__(self, frames: _Optional[_Mapping[str, NodeFrame]] = ..., load: _Optional[_Union[_cluster_pb2.Load, _Mapping]] = ..., progress: _Optional[str] = ..., capacity: _Optional[_Union[_cluster_pb2.Capacity, _Mapping]] = ..., start_error: _Optional[str] = ..., drained: _Optional[bool] = ..., records: _Optional[_Iterable[_Union[JobRecord, _Mapping]]] = ..., wanted: _Optional[_Union[_cluster_pb2.ModelState, _Mapping]] = ..., holdings: _Optional[_Union[_cluster_pb2.Holdings, _Mapping]] = ...) -> None: ...
 
 class JobRecord(_message.Message):
     __slots__ = ("rid", "traceparent", "remote", "for_peer", "arrived", "admitted", "started", "first_token", "ended", "transfer_s", "finished", "given_tokens", "cached_tokens", "new_tokens", "retractions")

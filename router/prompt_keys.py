@@ -4,7 +4,7 @@ from array import array
 
 import numpy as np
 
-from baton.cluster.page_keys import extend_keys
+from baton.cluster.page_keys import extend_keys, model_of
 from baton.proto.node_pb2 import POOLING_FIRST, POOLING_MEAN, Job
 
 # A short key is the first of a digest's 64-bit words.
@@ -38,7 +38,7 @@ class PromptKeys:
             keys, known = self._last, len(self._last)
             first = len(self._short) - known
             tokens = array("i", np.asarray(self._job.tokens, np.uint32)[first * page_size :].tobytes())
-            extend_keys(keys, tokens, self._job.cache_namespace, page_size, page_count - first)
+            extend_keys(keys, tokens, self._job.cache_namespace, page_size, page_count - first, model_of(self._job))
             self._short += array("Q", b"".join(keys[known:]))[::WORDS_PER_KEY]
             self._last = keys[-1:]
         return self._short

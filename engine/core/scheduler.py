@@ -14,7 +14,7 @@ from bisect import bisect_left, insort
 from collections.abc import Callable, Iterator
 from operator import attrgetter
 
-from baton.cluster.page_keys import extend_keys
+from baton.cluster.page_keys import extend_keys, model_of
 from baton.engine.core.fetch import Fetches
 from baton.engine.core.pacing import Budget, Pacer
 from baton.engine.core.page_pool import PagePool
@@ -336,7 +336,8 @@ class Scheduler:
             sequence.published_pages = full_pages
 
     def _keys(self, sequence: Sequence, page_count: int) -> list[bytes]:
-        extend_keys(sequence.page_keys, sequence.tokens, sequence.job.cache_namespace, self.pool.page_size, page_count)
+        job, keys = sequence.job, sequence.page_keys
+        extend_keys(keys, sequence.tokens, job.cache_namespace, self.pool.page_size, page_count, model_of(job))
         return sequence.page_keys
 
     def _append(self, sequence: Sequence, token: int) -> None:
