@@ -148,6 +148,7 @@ class Sampler:
         """For each row: its target's logprob, the top tokens, their logprobs and the listed tokens' logprobs."""
         rows = np.zeros(len(logits), ROW)
         rows["logprobs"], rows["listed_end"] = 1, len(sampling.listed_tokens)
+        rows["logprob_scale"] = _inverse(sampling.logprob_temperature)
         rows["top_logprobs"] = top = min(sampling.top_logprobs, MAX_TOP_LOGPROBS, self.vocab_size)
         values, top_tokens = score(logits, rows, targets, np.array(sampling.listed_tokens, np.int32))
         return values[:, 0], top_tokens[:, :top], values[:, TOP_COLUMN : TOP_COLUMN + top], values[:, LISTED_COLUMN:]
@@ -172,7 +173,7 @@ def _record(sampling: Sampling, vocab_size: int) -> bytes:
     greedy = sampling.temperature == 0 or sampling.top_p == 0 or sampling.top_k == 1
     row = np.zeros((), ROW)
     row["seed"] = sampling.seed
-    row["inverse_temperature"] = 0 if greedy else 1 / min(max(sampling.temperature, MIN_TEMPERATURE), MAX_TEMPERATURE)
+    row["inverse_temperature"] = 0 if greedy else _inverse(sampling.temperature)
     row["top_k"] = sampling.top_k if sampling.top_k < vocab_size else 0
     row["top_p"] = max(sampling.top_p, MIN_TOP_P)
     row["log_min_p"] = math.log(min(sampling.min_p, 1)) if sampling.min_p else -math.inf
@@ -180,6 +181,12 @@ def _record(sampling: Sampling, vocab_size: int) -> bytes:
     row["presence_penalty"] = sampling.presence_penalty
     row["frequency_penalty"] = sampling.frequency_penalty
     row["logprobs"] = sampling.logprobs or sampling.entropy
+    row["logprob_scale"] = _inverse(sampling.logprob_temperature)
     row["entropy"] = sampling.entropy
     row["top_logprobs"] = min(sampling.top_logprobs, MAX_TOP_LOGPROBS, vocab_size)
     return row.tobytes()
+
+
+def _inverse(temperature: float) -> float:
+    """0 stays 0."""
+    return temperature and 1 / min(max(temperature, MIN_TEMPERATURE), MAX_TEMPERATURE)

@@ -40,6 +40,7 @@ ROW = np.dtype(
         ("seen_start", "i4"),  # this row's part of `seen`
         ("seen_end", "i4"),
         ("logprobs", "i4"),  # 0 or 1
+        ("logprob_scale", "f4"),  # logprobs are of the logits times this; 0 is off
         ("top_logprobs", "i4"),  # at most MAX_TOP_LOGPROBS and the vocabulary's size
         ("entropy", "i4"),  # 0 or 1; needs `logprobs`, as listed tokens do
         ("listed_start", "i4"),  # this row's part of `Extras.listed`
@@ -78,7 +79,7 @@ NO_EXTRAS = Extras(np.empty(0, np.int32), np.empty(0, BIAS), np.empty((0, 0), np
 
 
 class Logprobs(NamedTuple):
-    """Of the raw logits. Entries that a row did not ask for hold anything."""
+    """Of the raw logits, times `logprob_scale`. Entries that a row did not ask for hold anything."""
 
     # [rows, LISTED_COLUMN + the most listed tokens]: the picked token's, the top ones', the entropy, the listed ones'.
     values: Tensor
@@ -132,7 +133,7 @@ def score(logits: Tensor, rows: NDArray[np.void], tokens: Tensor, listed: NDArra
     for index in np.flatnonzero(rows["logprobs"]).tolist():
         row, values = rows[index], logprobs.values.numpy()[index]
         raw = _bounded(logits[index].float().numpy())
-        shifted = raw - raw.max()
+        shifted = _scaled(raw - raw.max(), row["logprob_scale"])
         weights = np.exp(shifted)
         total = weights.sum()
         top_tokens, own = _top_tokens(raw, row["top_logprobs"]), listed[row["listed_start"] : row["listed_end"]]
@@ -182,6 +183,14 @@ def _bounded(scores: Floats) -> Floats:
     if scores.min() >= -SCORE_LIMIT and scores.max() <= SCORE_LIMIT:
         return scores
     return np.fmin(np.fmax(scores, -SCORE_LIMIT), SCORE_LIMIT)
+
+
+def _scaled(shifted: Floats, scale: np.float32) -> Floats:
+    """Still finite, or a weight of 0 would make the entropy NaN."""
+    if not scale:
+        return shifted
+    with np.errstate(over="ignore"):
+        return np.maximum(shifted * scale, BANNED)
 
 
 def _penalised(raw: Floats, row: np.void, seen: NDArray[np.int32]) -> Floats:

@@ -13,14 +13,17 @@ from torch import Tensor
 from baton.kernels import sampling
 from baton.kernels.sampling import Logprobs
 from baton.kernels.sampling_rows_triton import (
+    BANNED,
     BLOCK,
     ENTROPY,
     GROUP,
     LISTED_END,
     LISTED_START,
+    LOGPROB_SCALE,
     LOGPROBS,
     TOP_LOGPROBS,
     best_of,
+    float_field,
     int_field,
     load_logits,
     upload,
@@ -30,6 +33,18 @@ MAX_TOP_LOGPROBS = tl.constexpr(sampling.MAX_TOP_LOGPROBS)
 TOP_COLUMN = tl.constexpr(sampling.TOP_COLUMN)
 ENTROPY_COLUMN = tl.constexpr(sampling.ENTROPY_COLUMN)
 LISTED_COLUMN = tl.constexpr(sampling.LISTED_COLUMN)
+
+
+@triton.jit
+def _scale_of(rows: tl.tensor, row: tl.tensor) -> tl.tensor:
+    scale = float_field(rows, row, LOGPROB_SCALE)
+    return tl.where(scale > 0, scale, 1.0)
+
+
+@triton.jit
+def _scaled(shifted: tl.tensor, scale: tl.tensor) -> tl.tensor:
+    """Finite, also for padding, or a weight of 0 would make the entropy NaN."""
+    return tl.maximum(shifted * scale, BANNED)
 
 
 @triton.jit
@@ -51,12 +66,11 @@ def _weigh_groups(
         real = groups < group_count
         tops = tl.where(real, tl.max(values, 1), 0.0)
         tl.store(group_tops + row * group_count + groups, tops, real)
-        shifted = values - tops[:, None]
+        shifted = _scaled(values - tops[:, None], _scale_of(rows, row))
         weights = tl.exp(shifted)
         tl.store(group_weights + row * group_count + groups, tl.sum(weights, 1), real)
         if int_field(rows, row, ENTROPY) != 0:
-            moments = tl.sum(weights * tl.where(ids < VOCAB, shifted, 0.0), 1)
-            tl.store(group_moments + row * group_count + groups, moments, real)
+            tl.store(group_moments + row * group_count + groups, tl.sum(weights * shifted, 1), real)
 
 
 @triton.jit(do_not_specialize=["columns"])
@@ -80,23 +94,25 @@ def _write_logprobs(
         groups = tl.arange(0, PADDED_GROUPS)
         tops = tl.load(group_tops + row * group_count + groups, groups < group_count, -float("inf"))
         weights = tl.load(group_weights + row * group_count + groups, groups < group_count, 0.0)
-        top = tl.max(tops)
-        scales = tl.exp(tops - top)
-        total = tl.sum(weights * scales)
+        top, scale = tl.max(tops), _scale_of(rows, row)
+        shifts = _scaled(tops - top, scale)
+        shares = tl.exp(shifts)
+        total = tl.sum(weights * shares)
         log_total = tl.log(total)
         row_logits, row_logprobs = logits + row * VOCAB, logprobs + row * columns
         picked = tl.load(tokens + row)
-        tl.store(row_logprobs, load_logits(row_logits, picked, picked < VOCAB) - top - log_total)
+        tl.store(row_logprobs, _scaled(load_logits(row_logits, picked, picked < VOCAB) - top, scale) - log_total)
         if int_field(rows, row, ENTROPY) != 0:
             moments = tl.load(group_moments + row * group_count + groups, groups < group_count, 0.0)
-            shifts = tl.where(scales > 0, tops - top, 0.0)
-            tl.store(row_logprobs + ENTROPY_COLUMN, log_total - tl.sum(scales * (moments + weights * shifts)) / total)
+            moments += weights * tl.where(shares > 0, shifts, 0.0)
+            tl.store(row_logprobs + ENTROPY_COLUMN, log_total - tl.sum(shares * moments) / total)
         first, end = int_field(rows, row, LISTED_START), int_field(rows, row, LISTED_END)
         start = first
         while start < end:
             entries = start + tl.arange(0, 128)
             named = load_logits(row_logits, tl.load(listed + entries, entries < end, 0), entries < end)
-            tl.store(row_logprobs + LISTED_COLUMN + (entries - first), named - top - log_total, entries < end)
+            named = _scaled(named - top, scale) - log_total
+            tl.store(row_logprobs + LISTED_COLUMN + (entries - first), named, entries < end)
             start += 128
         place, places, last_value, last_token = 0, int_field(rows, row, TOP_LOGPROBS), float("inf"), -1
         while place < places:
@@ -105,7 +121,7 @@ def _write_logprobs(
             values = load_logits(row_logits, ids, ids < VOCAB)
             taken_up_to = tl.where(value < last_value, -1, last_token)
             token = tl.min(tl.where((values == value) & (ids > taken_up_to), ids, VOCAB))
-            tl.store(row_logprobs + TOP_COLUMN + place, value - top - log_total)
+            tl.store(row_logprobs + TOP_COLUMN + place, _scaled(value - top, scale) - log_total)
             tl.store(top_tokens + row * MAX_TOP_LOGPROBS + place, token)
             left = (values < value) | ((values == value) & (ids > token))
             tops = tl.where(groups == group, tl.max(tl.where(left, values, -float("inf"))), tops)

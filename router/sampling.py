@@ -83,6 +83,9 @@ def check_sampling(request: pb.GenerateRequest) -> None:
         raise RequestError(f"top_logprobs_num must be at most {MAX_TOP_LOGPROBS}, not {count}", "top_logprobs_num")
     if count and not request.return_logprob:
         raise RequestError("top_logprobs_num needs return_logprob", "top_logprobs_num")
+    if request.logprobs_after_temperature and not (request.return_logprob or request.return_entropy):
+        field = "logprobs_after_temperature"
+        raise RequestError(f"{field} needs return_logprob or return_entropy", field)
 
 
 def resolve_sampling(
@@ -90,6 +93,9 @@ def resolve_sampling(
 ) -> Sampling:
     """For a request that has passed `check_sampling`."""
     values: dict[str, Any] = {**defaults, **_given_values(request.sampling_params)}
+    # Whatever the filters leave, so that scoring a reply takes its temperature and nothing else.
+    if request.logprobs_after_temperature and values["temperature"] >= GREEDY_TEMPERATURE:
+        values["logprob_temperature"] = values["temperature"]
     if values["temperature"] < GREEDY_TEMPERATURE or values["top_p"] < GREEDY_TOP_P:
         values.update(temperature=0, top_p=1, top_k=0, min_p=0)
     values["top_k"] = int(values["top_k"]) if 0 < values["top_k"] < vocab_size else 0

@@ -81,6 +81,24 @@ def test_scoring_a_reply_gives_its_sampled_logprobs_and_states_bit_for_bit(model
     assert scored.prompt.hidden_states[89 * 256 : -256] == b"".join(output.hidden_state for output in outputs)
 
 
+@pytest.mark.parametrize("temperature", [0, 0.7])
+def test_scoring_needs_only_the_temperature_of_a_filtered_and_penalised_reply(models, temperature):
+    loaded, _, reference = models
+    asked = {"logprobs": True, "top_logprobs": 3, "listed_tokens": [7, 2], "logprob_temperature": temperature}
+    drawn = {"temperature": 0.7, "top_p": 0.8, "top_k": 40, "repetition_penalty": 1.3, "frequency_penalty": 0.5}
+    node = Node(loaded)
+    node.submit(0, PROMPT[:50], new_tokens=20, sampling=ASKED)
+    outputs = node.run(new_tokens=24, sampling=Sampling(**asked, **drawn, bias_tokens=[9], biases=[4], seed=3))
+    history = PROMPT + [output.token for output in outputs]
+    scoring = Node(loaded, chunk_tokens=37)
+    [scored] = scoring.run(prompt=history, sampling=Sampling(**asked), readout=Readout(logprobs_from=90))
+    assert list(scored.prompt.logprobs) == [output.logprob for output in outputs]
+    assert list(scored.prompt.top_logprobs) == [value for output in outputs for value in output.top_logprobs]
+    assert list(scored.prompt.listed) == [value for output in outputs for value in output.listed_logprobs]
+    rows = (reference(torch.tensor([history])).logits[0, 89:-1] / (temperature or 1)).log_softmax(-1)
+    assert_close(loaded, scored.prompt.logprobs, rows.gather(1, torch.tensor(history[90:])[:, None]))
+
+
 @pytest.mark.parametrize("pooling", [POOLING_LAST, POOLING_MEAN])
 def test_hidden_states_and_poolings_ignore_chunks_and_neighbours(models, pooling):
     loaded, expected, _ = models

@@ -205,6 +205,32 @@ def test_logprobs_are_of_the_raw_logits_with_ties_in_id_order(path, dtype):
     assert unasked == Sampled(unasked.token)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_each_row_takes_its_logprobs_at_its_own_temperature_and_scores_alike(path, dtype):
+    logits, temperatures = (random(VOCAB) * 3).to(dtype), [0, 0.6, 1, 40]
+    asked = {"logprobs": True, "entropy": True, "top_logprobs": 4, "listed_tokens": [VOCAB - 1, 5], "top_p": 0.9}
+    spans = [span_of(logprob_temperature=temperature, **asked) for temperature in temperatures]
+    samples, device = draw(path, logits, spans), device_of(path)
+    assert samples[0] == samples[2]
+    for temperature, span, sampled in zip(temperatures, spans, samples, strict=True):
+        expected = (logits.double() / (temperature or 1)).log_softmax(0)
+        values = [sampled.logprob, *sampled.top_logprobs, *sampled.listed_logprobs]
+        np.testing.assert_allclose(values, expected[[sampled.token, *sampled.top_tokens, VOCAB - 1, 5]], atol=2e-5)
+        assert sampled.top_tokens == samples[0].top_tokens
+        assert sampled.entropy == pytest.approx(-(expected.exp() * expected).sum().item(), abs=2e-5)
+        target = torch.tensor([sampled.token], dtype=torch.int32, device=device)
+        own, _, top, listed = Sampler(VOCAB, device).score(logits[None].to(device), target, span.sequence.sampling)
+        assert [own.item(), *top[0].tolist(), *listed[0].tolist()] == values
+
+
+def test_a_tiny_temperature_leaves_logprobs_and_entropy_finite(path):
+    logits = random(VOCAB)
+    logits[3], logits[64:128], logits[200] = -torch.inf, torch.nan, 1e36
+    [sampled] = draw(path, logits, [span_of(logprobs=True, entropy=True, top_logprobs=2, logprob_temperature=1e-5)])
+    assert (sampled.token, sampled.logprob, sampled.entropy) == (200, 0, 0)
+    assert -np.inf < sampled.top_logprobs[1] < -1e30
+
+
 def test_a_small_vocabulary_gives_all_its_tokens_as_the_top(path):
     [sampled] = draw(path, torch.tensor([1, -torch.inf, 2]), [span_of(logprobs=True, top_logprobs=20)])
     assert sampled.top_tokens == (2, 0, 1)

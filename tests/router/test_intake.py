@@ -98,6 +98,7 @@ def test_a_resumed_request_is_the_same_job_with_a_longer_list():
         ("token_ids_logprob", {"token_ids_logprob": [1]}),
         ("token_ids_logprob", {"token_ids_logprob": [1] * 1025, "return_logprob": True}),
         ("logprob_start_len", {"logprob_start_len": 0}),
+        ("logprobs_after_temperature", {"logprobs_after_temperature": True}),
         ("suffix", {"suffix": "x"}),
         ("pair", {"pair": {"first": "a", "second": "b"}}),
         *[("input_embeds", {"input_embeds": {"columns": n, "data": bytes(m)}}) for n, m in ((0, 8), (2, 0), (2, 12))],
@@ -266,6 +267,14 @@ def test_the_rarer_fields_reach_the_job():
     assert (sampling.bias_tokens, sampling.biases, sampling.listed_tokens) == ([3, 9], [0.5, -100], [4, 4])
     assert (sampling.min_new_tokens, sampling.processor, sampling.processor_params_json) == (2, "p", "{}")
     assert sampling.entropy and sampling.hidden_states and job.readout.hidden_states and job.readout.logprobs_from == 1
+
+
+def test_logprobs_take_the_temperature_if_asked_whatever_the_filters():
+    def taken(asked=True, **params):
+        return prepare(return_logprob=True, logprobs_after_temperature=asked, **params).job.sampling.logprob_temperature
+
+    assert taken(temperature=0.5) == taken(temperature=0.5, top_p=0) == taken(temperature=0.5, max_new_tokens=0) == 0.5
+    assert taken(False, temperature=0.5) == taken(temperature=0) == taken(temperature=1e-6) == 0
 
 
 def test_a_prompt_that_wants_no_token_may_fill_the_context():
