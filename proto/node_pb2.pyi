@@ -345,14 +345,16 @@ class Failure(_message.Message):
     def __init__(self, attempt: _Optional[int] = ..., cause: _Optional[_Union[Failure.Cause, str]] = ..., message: _Optional[str] = ...) -> None: ...
 
 class EngineCommand(_message.Message):
-    __slots__ = ("frame", "detach", "drain")
+    __slots__ = ("frame", "detach", "drain", "leaving")
     FRAME_FIELD_NUMBER: _ClassVar[int]
     DETACH_FIELD_NUMBER: _ClassVar[int]
     DRAIN_FIELD_NUMBER: _ClassVar[int]
+    LEAVING_FIELD_NUMBER: _ClassVar[int]
     frame: RouterFrame
     detach: str
     drain: bool
-    def __init__(self, frame: _Optional[_Union[RouterFrame, _Mapping]] = ..., detach: _Optional[str] = ..., drain: _Optional[bool] = ...) -> None: ...
+    leaving: bool
+    def __init__(self, frame: _Optional[_Union[RouterFrame, _Mapping]] = ..., detach: _Optional[str] = ..., drain: _Optional[bool] = ..., leaving: _Optional[bool] = ...) -> None: ...
 
 class EngineReport(_message.Message):
     __slots__ = ("frames", "load", "progress", "capacity", "start_error", "drained", "records", "wanted", "holdings")
