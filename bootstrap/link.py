@@ -31,6 +31,9 @@ class SocketLink:
         if not self.down:
             self._outgoing.put(frame)
 
+    def close(self, why: str) -> None:
+        self._fail(Failure.CAUSE_HANDOFF, f"the link to {self.peer_id} was closed: {why}")
+
     @contextmanager
     def guarding(self) -> Iterator[None]:
         """An error inside takes the link down, and goes no further: a peer's failure never ends a process."""
@@ -51,6 +54,9 @@ class SocketLink:
                 frame = self._outgoing.get(timeout=HEARTBEAT_INTERVAL_S)
             except queue.Empty:
                 frame = RoomFrame()
+            if self.down:
+                self._outgoing.put(RoomFrame())  # wakes the next writer
+                return
             try:
                 payload = packer.pack(frame.pages) if packer and frame.HasField("pages") else None
             except LeaseEnded:
@@ -97,4 +103,5 @@ class SocketLink:
                 return
             self.down = True
             self._post(LinkDown(self, cause, message))
+        self._outgoing.put(RoomFrame())  # wakes a writer, whose hanging up tells the peer
         log.log(logging.ERROR if cause == Failure.CAUSE_REFUSED else logging.INFO, "%s", message)

@@ -14,6 +14,7 @@ from contextlib import closing
 from typing import Any
 
 from baton.bootstrap.connection import HEARTBEAT_INTERVAL_S, Connection
+from baton.bootstrap.gate import Gate
 from baton.bootstrap.greeter import Greeter
 from baton.bootstrap.landings import Landings
 from baton.bootstrap.link import SocketLink
@@ -26,9 +27,13 @@ from baton.proto.node_pb2 import Peer
 
 log = logging.getLogger(__name__)
 
+CLOSE_AGAIN_S = 0.01
 
-def _start_thread(target: Callable[..., None], *arguments: Any) -> None:
-    threading.Thread(target=target, args=arguments, name=f"bootstrap{target.__name__}", daemon=True).start()
+
+def _start_thread(target: Callable[..., None], *arguments: Any) -> threading.Thread:
+    thread = threading.Thread(target=target, args=arguments, name=f"bootstrap{target.__name__}", daemon=True)
+    thread.start()
+    return thread
 
 
 class Bootstrap:
@@ -47,6 +52,7 @@ class Bootstrap:
         self._post = post
         self._dialled: dict[str, SocketLink] = {}
         self._accepted: dict[int, SocketLink] = {}
+        self._pool_gate = Gate("the node has released its KV cache")
 
     def serve(self, listener: socket.socket) -> None:
         listener.setblocking(True)
@@ -61,6 +67,24 @@ class Bootstrap:
             _start_thread(self._call, link, peer, secrets.randbits(64))
         return link
 
+    def close_links(self, why: str) -> None:
+        """Peers dial again when they need to. For the step loop's thread."""
+        for link in [*self._dialled.values(), *self._accepted.copy().values()]:
+            link.close(why)
+
+    def suspend(self) -> None:
+        """Once this returns, no thread or transport here holds this node's pool or a peer's, until `resume`."""
+        self._pool_gate.shut()
+        self.close_links(self._pool_gate.refusal)
+        while not self._pool_gate.wait_until_empty(CLOSE_AGAIN_S):
+            self.close_links(self._pool_gate.refusal)  # a caller may have been on its way in
+        self._transports = {}
+
+    def resume(self, transports: list[Transport], shared_pool: SharedPool | None) -> None:
+        self._transports = {transport.name: transport for transport in transports}
+        self._shared_pool = shared_pool
+        self._pool_gate.open()
+
     def _call(self, link: SocketLink, peer: Peer, link_id: int) -> None:
         with link.guarding(), self._greeter.call(peer, link_id) as (connection, welcome):
             # Setting the lanes up can take a while, and this connection must not fall silent meanwhile.
@@ -68,11 +92,14 @@ class Bootstrap:
             link.write_frames(connection)
 
     def _open_lanes(self, link: SocketLink, peer: Peer, link_id: int, welcome: Welcome) -> None:
-        with link.guarding():
-            transport, unpackers = self._choose_transport(welcome)
-            log.info("pages from %s come over %s", peer.id, transport.name)
-            for unpacker in unpackers:
-                _start_thread(self._receive, link, peer, link_id, transport.name, unpacker)
+        with link.guarding(), self._pool_gate.inside():
+            for lane in self._start_lanes(link, peer, link_id, welcome):
+                lane.join()
+
+    def _start_lanes(self, link: SocketLink, peer: Peer, link_id: int, welcome: Welcome) -> list[threading.Thread]:
+        transport, unpackers = self._choose_transport(welcome)
+        log.info("pages from %s come over %s", peer.id, transport.name)
+        return [_start_thread(self._receive, link, peer, link_id, transport.name, unpacker) for unpacker in unpackers]
 
     def _choose_transport(self, welcome: Welcome) -> tuple[Transport, list[Unpacker]]:
         obstacles, may_pass = [], False
@@ -107,7 +134,8 @@ class Bootstrap:
                 hello, proof = self._greeter.answer(connection)
                 if hello.transport == PROBE:
                     return answer_probe(connection, proof)
-                (self._send_pages if hello.transport else self._take_requests)(connection, hello, proof)
+                with self._pool_gate.inside():
+                    (self._send_pages if hello.transport else self._take_requests)(connection, hello, proof)
         except OSError as error:
             log.info("dropped a caller: %s", error)
 

@@ -33,14 +33,20 @@ class NodeMemory:
     def __init__(self, shared: bool) -> None:
         self._shared = shared
         self._pool_path = ""
+        self._pool_memory: mmap.mmap | None = None
         table, self._leases_path = self._allocate("baton-leases", LEASE_TABLE_BYTES)
         self.leases = Leases(memoryview(table).cast("Q"))
 
     def allocate_pool(self, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
         if device.type == "cuda":
             return torch.empty(shape, dtype=dtype, device=device)
-        memory, self._pool_path = self._allocate("baton-pool", math.prod(shape) * dtype.itemsize)
-        return torch.frombuffer(memory, dtype=dtype).view(shape)
+        self._pool_memory, self._pool_path = self._allocate("baton-pool", math.prod(shape) * dtype.itemsize)
+        return torch.frombuffer(self._pool_memory, dtype=dtype).view(shape)
+
+    def discard_pool(self) -> None:
+        """Gives a CPU pool's pages back to the system. It then reads as zeros, and is backed again as it fills."""
+        assert self._pool_memory is not None
+        self._pool_memory.madvise(mmap.MADV_REMOVE if self._shared else mmap.MADV_DONTNEED)
 
     def describe(self, pool: torch.Tensor) -> SharedPool | None:
         if not self._shared:

@@ -19,6 +19,7 @@ from baton.engine.device import pick_device, pick_dtype
 from baton.engine.embedding import EMBEDDINGS, PoolingOnly, trained_length
 from baton.engine.encoder import EncoderRunner, check_encoder_flags
 from baton.engine.graphs import MIXED_ROW_MULTIPLE, MOST_MIXED_ROWS
+from baton.engine.lending import GpuLoan
 from baton.engine.memory import Memory, PoolSizer, gibibytes
 from baton.engine.runner import CpuRunner, GpuRunner, Stepper
 from baton.engine.sampler import Sampler
@@ -61,6 +62,8 @@ class LoadedModel:
     causal: bool = True
     # Runs a function on the thread that computes the steps, and waits for it.
     on_step_thread: Callable[[Callable[[], None]], None] = lambda work: work()
+    # On a GPU only.
+    loan: GpuLoan | None = None
 
 
 class Forecast(NamedTuple):
@@ -171,6 +174,7 @@ def _load(settings: Settings, allocate_pool: AllocatePool, progress: Callable[[s
         number_format=_number_format(weights, pool_dtype),
         stepper=stepper,
         hidden_size=architecture.hidden_size,
+        loan=GpuLoan(pool, (model, weights), runner) if isinstance(runner, GpuRunner) else None,
         on_step_thread=runner.on_step_thread,
     )
 
@@ -195,9 +199,10 @@ def _load_encoder(settings: Settings, allocate_pool: AllocatePool, progress: Cal
     progress("warming up")
     runner = EncoderRunner(model, device, threads)
     runner.warm_up([min(length, context_length) for length in (1, 7, 45, 130)], settings.deterministic)
+    pool = allocate_pool((1, pages, *page_shape), dtype, device)
     return LoadedModel(
         PoolingOnly(runner, [POOLING_CLASSIFIER] if config.labels else EMBEDDINGS),
-        allocate_pool((1, pages, *page_shape), dtype, device),
+        pool,
         config.vocab_size,
         context_length,
         settings.chunked_prefill_size or max(CHUNK_TOKENS[device.type], context_length),
@@ -208,6 +213,7 @@ def _load_encoder(settings: Settings, allocate_pool: AllocatePool, progress: Cal
         stepper=None,
         hidden_size=config.hidden_size,
         causal=False,
+        loan=GpuLoan(pool, (model, weights), None) if pool.is_cuda else None,
         on_step_thread=runner.on_step_thread,
     )
 

@@ -120,6 +120,29 @@ class GpuRunner:
         self._stepper = stepper
         self._forward: Forward | None = None
         self._watcher = StreamWatcher(stepper.pool.device)
+        self._context_length, self._max_tokens = context_length, max_tokens
+        self._graphs: StepGraphs | None = None
+        self._capture_and_warm_up()
+        self._warm_up_head()
+
+    def drop_graphs(self) -> None:
+        """No step may run until `restore_graphs`."""
+        self._graphs = self._forward = None
+
+    def restore_graphs(self) -> None:
+        """For where the weights and the pool are now. It leaves the pool's pages as they were."""
+        stepper = self._stepper
+        first_page, dump, stepper.dump = stepper.pool[:, 0].cpu(), stepper.dump, None
+        try:
+            stepper.pool[:, 0].zero_()
+            self._capture_and_warm_up()
+        finally:
+            stepper.dump = dump
+            for layer, saved in zip(stepper.pool, first_page, strict=True):  # contiguous, so it needs no memory
+                layer[0].copy_(saved)
+
+    def _capture_and_warm_up(self) -> None:
+        stepper, context_length, max_tokens = self._stepper, self._context_length, self._max_tokens
         with torch.inference_mode():
             self._graphs = StepGraphs(stepper.hidden, stepper.builder, stepper.max_rows, max_tokens)
         torch.cuda.empty_cache()  # what the capture's stream cached is of no use to this one
@@ -127,7 +150,6 @@ class GpuRunner:
         for plan in warm_up_plans(context_length, max_tokens, stepper.max_rows):
             self.forward(plan)
             self.sample(plan)()
-        self._warm_up_head()
 
     @torch.inference_mode()
     def _warm_up_head(self) -> None:
@@ -140,6 +162,7 @@ class GpuRunner:
     @torch.inference_mode()
     def forward(self, plan: Plan) -> None:
         stored = partial(self._watcher.call_when_reached, plan.stored) if plan.stored else None
+        assert self._graphs, "no step runs while memory is released"
         if self._graphs.covers(plan) and not self._stepper.dumping:
             hidden = self._graphs.replay(plan)
             if stored:

@@ -33,6 +33,10 @@ class HostPool:
         self._early: list[_Copy] = []
         self._running: deque[tuple[Future[None], list[_Copy]]] = deque()
 
+    @property
+    def copying(self) -> bool:
+        return bool(self._due or self._early or self._running)
+
     def can_get(self, key: bytes) -> bool:
         return key in self._slot_of or key in self._pool.cache.keys
 

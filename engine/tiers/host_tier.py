@@ -52,6 +52,10 @@ class HostTier:
     def flushing(self) -> bool:
         return bool(self._flushed)
 
+    @property
+    def fetching(self) -> bool:
+        return bool(self._copies)
+
     def offer(self, keys: list[bytes]) -> None:
         """A sequence has let go of these pages."""
         number = next(self._numbers)

@@ -84,6 +84,10 @@ class StoreTier:
     def save(self) -> None:
         self.writes.advance()
 
+    @property
+    def fetching(self) -> bool:
+        return bool(self._waits)
+
     def begin(self, fetch: Fetch) -> bool:
         self._lingering = [(read, stuck_at) for read, stuck_at in self._lingering if read.taken]
         saved_s = self._saving(fetch, len(fetch.keys)) if self._saving else 0.0

@@ -51,6 +51,11 @@ class Tiers:
         """When a step is due even if nothing wakes the loop."""
         return self._store.deadline if self._store else math.inf
 
+    @property
+    def copying(self) -> bool:
+        """Whether a thread reads or writes the pool, or is about to."""
+        return self._host.copying or any(tier.fetching for tier in self._tiers)
+
     def before_step(self, now: float) -> None:
         self._host.end_copies()
         for tier in self._tiers:
