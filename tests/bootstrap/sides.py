@@ -20,12 +20,13 @@ ATTEMPT = 7
 
 class Side:
     def __init__(self, name, transport="auto", pages=8, dtype="bfloat16", secret="ours", pool_dtype=torch.bfloat16):
-        memory = NodeMemory(shared=transport in ("auto", "ipc"))
+        memory = self.memory = NodeMemory(shared=transport in ("auto", "ipc"))
         self.leases = memory.leases
         self.pool = memory.allocate_pool((3, pages, 2, 2, 16, 32), pool_dtype, torch.device("cpu"))
         self.pool.copy_(torch.randn(self.pool.shape))
         self._events = queue.SimpleQueue()
-        self.transports = choose_transports(Settings(transport=transport))(self.pool, self.leases)
+        self.make_transports = choose_transports(Settings(transport=transport))
+        self.transports = self.make_transports(self.pool, self.leases)
         self.bootstrap = Bootstrap(
             Greeter(name, Fingerprint(dtype=dtype), secret, None),
             self.transports,
