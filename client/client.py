@@ -3,13 +3,15 @@
 import asyncio
 import time
 import uuid
-from collections.abc import AsyncGenerator, Iterable
+from collections.abc import AsyncGenerator, AsyncIterable, Iterable
 from typing import TYPE_CHECKING, Any, Self
 
 import grpc
 
+from baton.client.changes import Bytes, change_model
 from baton.client.inbox import RouterLost
-from baton.client.link import RouterLink
+from baton.client.link import ERROR_KEY as ERROR_KEY
+from baton.client.link import REFUSALS, RouterLink, refusal_in
 from baton.client.received import Received
 from baton.client.routers import Routers
 from baton.client.tries import one_try
@@ -18,6 +20,7 @@ from baton.cluster.keys import bearer_metadata
 from baton.cluster.tls import MutualTls
 from baton.proto import inference_pb2 as pb
 from baton.proto.admin_pb2 import AdminRequest, AdminResponse
+from baton.proto.model_pb2 import ChangeModelRequest, ChangeModelResponse, GetWeightsRequest, GetWeightsResponse
 
 if TYPE_CHECKING:
     from baton.cluster.tracer import Tracer
@@ -28,16 +31,6 @@ CALL_TIMEOUT_S = 5.0
 # For calls whose work grows with their input, or that wait for nodes.
 LONG_CALL_TIMEOUT_S = 60.0
 TWIN_WAIT_S = 4.0
-# A router's own account of a refusal, which is finer than its status.
-ERROR_KEY = "baton-error-bin"
-REFUSALS = {
-    grpc.StatusCode.INVALID_ARGUMENT: pb.ERROR_CODE_INVALID_REQUEST,
-    grpc.StatusCode.NOT_FOUND: pb.ERROR_CODE_SESSION_NOT_FOUND,
-    grpc.StatusCode.ALREADY_EXISTS: pb.ERROR_CODE_DUPLICATE_REQUEST,
-    grpc.StatusCode.RESOURCE_EXHAUSTED: pb.ERROR_CODE_OVERLOADED,
-    grpc.StatusCode.UNAUTHENTICATED: pb.ERROR_CODE_UNAUTHENTICATED,
-    grpc.StatusCode.PERMISSION_DENIED: pb.ERROR_CODE_FORBIDDEN,
-}
 
 
 class Client:
@@ -158,6 +151,17 @@ class Client:
     async def admin(self, request: AdminRequest, admin_key: str) -> AdminResponse:
         return await self._call("Admin", request, admin_key, LONG_CALL_TIMEOUT_S)
 
+    async def change_model(
+        self, request: ChangeModelRequest, admin_key: str, data: AsyncIterable[Bytes] | None = None
+    ) -> ChangeModelResponse:
+        """`data` is an upload's file. Every client asks the same router, which makes one change at a time."""
+        if link := await self._routers.next_for("ChangeModel", ()):
+            return await change_model(link, request, admin_key, data)
+        raise self._routers.refusal() or _unavailable("No router is connected, so nothing has changed.")
+
+    async def get_weights(self, request: GetWeightsRequest, admin_key: str) -> GetWeightsResponse:
+        return await self._call("GetWeights", request, admin_key, LONG_CALL_TIMEOUT_S)
+
     async def open_session(self, session_id: str = "", timeout_s: float = 0, capacity_tokens: int = 0) -> str:
         """Returns the id. The session opens on the router that every client will ask for it first."""
         session_id = session_id or uuid.uuid4().hex
@@ -219,13 +223,11 @@ class Client:
         try:
             return await getattr(link.stub, method)(request, timeout=timeout_s, metadata=metadata)
         except grpc.aio.AioRpcError as error:
-            detail = dict(tuple(error.trailing_metadata() or ())).get(ERROR_KEY)
-            if error.code() in REFUSALS:
-                if detail:
-                    raise RequestError.from_proto(pb.Error.FromString(detail)) from None
-                raise RequestError(error.details(), code=REFUSALS[error.code()]) from None
+            refusal = refusal_in(error)
+            if refusal and error.code() in REFUSALS:
+                raise refusal from None
             silence = f"Router {link.address} did not answer ({error.code().name}: {error.details()})."
-            raise RouterLost(error.details() if detail else silence) from None
+            raise RouterLost(error.details() if refusal else silence) from None
         except grpc.aio.UsageError:  # the link was closed while we asked another
             raise RouterLost(f"Router {link.address} has left.") from None
 

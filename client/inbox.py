@@ -1,6 +1,7 @@
 """Where one request's events wait for their reader."""
 
 import asyncio
+from collections import deque
 
 from baton.client.merge import Merge
 from baton.cluster.errors import RequestError
@@ -12,13 +13,15 @@ class RouterLost(Exception):
 
 
 class Inbox:
-    """Holds at most one event for each choice: whatever arrives before the reader returns is merged into it."""
+    """Holds one event for each choice and weight version: what arrives before the reader returns is merged into it."""
 
     def __init__(self, choices: int = 1) -> None:
         # For whoever puts events: how many finishes are still to come.
         self.open_choices = choices
         self._events: dict[int, pb.GenerateEvent] = {}
         self._merges: dict[int, Merge] = {}
+        # Events that take no more, since the weights changed after them.
+        self._closed: deque[pb.GenerateEvent] = deque()
         self._failure: RequestError | RouterLost | None = None
         # A bare future, since an asyncio.Event would cost as much again for every token.
         self._waiter: asyncio.Future[None] | None = None
@@ -29,6 +32,10 @@ class Inbox:
         first = self._events.setdefault(choice, event)
         if first is event:
             self._wake()
+            return
+        if first.token_ids and event.weight_version not in ("", first.weight_version):
+            self._closed.append(self._take(choice))
+            self._events[choice] = event
             return
         if choice not in self._merges:
             self._merges[choice] = Merge(first)
@@ -46,7 +53,9 @@ class Inbox:
                 raise self._failure
             self._waiter = self._loop.create_future()
             await self._waiter
-        choice = next(iter(self._events))
+        return self._closed.popleft() if self._closed else self._take(next(iter(self._events)))
+
+    def _take(self, choice: int) -> pb.GenerateEvent:
         event = self._events.pop(choice)
         return self._merges.pop(choice).event() if choice in self._merges else event
 

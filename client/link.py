@@ -27,6 +27,16 @@ BATCH_BYTES = 1 << 20
 # What a router may send ahead of our reading. Past it, the router joins tokens into fewer events, so a reader that
 # falls behind catches up; gRPC's own window grows to hold seconds of events.
 WINDOW_BYTES = 64 << 10
+# A router's own account of a refusal, which is finer than its status.
+ERROR_KEY = "baton-error-bin"
+REFUSALS = {
+    grpc.StatusCode.INVALID_ARGUMENT: pb.ERROR_CODE_INVALID_REQUEST,
+    grpc.StatusCode.NOT_FOUND: pb.ERROR_CODE_SESSION_NOT_FOUND,
+    grpc.StatusCode.ALREADY_EXISTS: pb.ERROR_CODE_DUPLICATE_REQUEST,
+    grpc.StatusCode.RESOURCE_EXHAUSTED: pb.ERROR_CODE_OVERLOADED,
+    grpc.StatusCode.UNAUTHENTICATED: pb.ERROR_CODE_UNAUTHENTICATED,
+    grpc.StatusCode.PERMISSION_DENIED: pb.ERROR_CODE_FORBIDDEN,
+}
 
 
 class RouterLink:
@@ -154,6 +164,13 @@ class RouterLink:
         self._cancels.clear()
         self.connected = False
         self._on_change()
+
+
+def refusal_in(error: grpc.aio.AioRpcError) -> RequestError | None:
+    """What the router said, or None if the call failed with no word from it."""
+    if detail := dict(tuple(error.trailing_metadata() or ())).get(ERROR_KEY):
+        return RequestError.from_proto(pb.Error.FromString(detail))
+    return RequestError(error.details(), code=REFUSALS[error.code()]) if error.code() in REFUSALS else None
 
 
 def _start_message(tag: int, request: pb.GenerateRequest, timeout_s: float) -> bytes:

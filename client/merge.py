@@ -24,7 +24,7 @@ class Merge:
         self._event.MergeFrom(event)
 
     def event(self) -> pb.GenerateEvent:
-        """All so far, with one piece for each tool call."""
+        """All so far, with one piece for each tool call, and the last weight version."""
         event = self._event
         event.text, event.text_offset = "".join(self._texts), self._text_offset
         event.reasoning_text = "".join(self._reasoning)
@@ -35,6 +35,11 @@ class Merge:
             event.ClearField("tool_calls")
             event.tool_calls.extend(calls)
         return event
+
+
+def token_steps(event: pb.GenerateEvent) -> list[str]:
+    """The weight version of each token, for an event as the client gives it."""
+    return [event.weight_version] * len(event.token_ids)
 
 
 def _join_calls(pieces: Iterable[pb.ToolCall]) -> list[pb.ToolCall]:

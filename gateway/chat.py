@@ -134,7 +134,7 @@ def translate(body: Any) -> Call:
     request.chat.CopyFrom(fields.to_chat())
     names = NAMES | fields.names()
     names["max_new_tokens"] = "max_tokens" if fields.max_completion_tokens is None else "max_completion_tokens"
-    return Call(request, ChatReply(request, fields.options()), fields.stream, names)
+    return Call(request, ChatReply(request, fields.options(), fields.return_token_steps), fields.stream, names)
 
 
 class ChatReply(OpenAIReply):

@@ -48,15 +48,15 @@ def translate(body: Any) -> Call:
     requests = copies(shared, len(prompts), "prompt")
     for index, (request, prompt) in enumerate(zip(requests, prompts, strict=True)):
         set_prompt(request, [prompt], f"prompt[{index}]" if len(prompts) > 1 else "prompt")
-    reply = CompletionReply(shared, fields.options())
+    reply = CompletionReply(shared, fields.options(), fields.return_token_steps)
     return Call.batch(requests, reply, fields.stream, NAMES | fields.names(), shared.rid)
 
 
 class CompletionReply(OpenAIReply):
     whole_object = chunk_object = "text_completion"
 
-    def __init__(self, request: pb.GenerateRequest, options: StreamOptions) -> None:
-        super().__init__(request, options)
+    def __init__(self, request: pb.GenerateRequest, options: StreamOptions, with_steps: bool = False) -> None:
+        super().__init__(request, options, with_steps)
         self._offsets: dict[int, _TextOffsets] = defaultdict(_TextOffsets)
 
     def whole_choice(self, event: pb.GenerateEvent, finish_reason: str | None) -> Json:

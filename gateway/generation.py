@@ -113,11 +113,15 @@ class Generation(Response):
         try:
             if self._call.stream:
                 return await self._stream(send, scope[SERVER_SEND])
-            events = await self._batch.whole(self._meter.observe)
+            events = await self._batch.whole(self._observe)
             response = await asyncio.to_thread(self._whole, events) if _are_large(events) else self._whole(events)
         except RequestError as error:
             response = error_response(self._failed(error))
         return await response(scope, receive, send)
+
+    def _observe(self, event: pb.GenerateEvent) -> None:
+        self._meter.observe(event)
+        self._call.reply.before_merge(event)
 
     def _whole(self, events: list[pb.GenerateEvent]) -> Response:
         return json_response(self._call.reply.whole(*events))

@@ -21,7 +21,7 @@ PROMPTS = {"text": 0, "input_ids": 1, "input_embeds": 2}
 PER_ITEM = {
     **dict.fromkeys(("sampling_params", "rid", "cache_salt", "extra_key", "priority", "session_params"), 0),
     **dict.fromkeys(("return_logprob", "logprob_start_len", "top_logprobs_num", "return_entropy"), 0),
-    **dict.fromkeys(("return_hidden_states", "custom_logit_processor", "lora_path"), 0),
+    **dict.fromkeys(("return_hidden_states", "custom_logit_processor", "lora_path", "logprobs_after_temperature"), 0),
     "token_ids_logprob": 1,
     **PROMPTS,
 }
@@ -66,10 +66,11 @@ class GenerateRequest(Fields, kw_only=True):
     return_entropy: bool = False
     session_params: dict[str, Any] | None = None
     custom_logit_processor: str = ""
+    lora_path: Name = ""
+    logprobs_after_temperature: bool = False
 
     ignored: ClassVar[frozenset[str]] = frozenset({"log_metrics", "no_logs", "conversation_id", "routing_key"})
     unsupported: ClassVar[Neutral] = {
-        "lora_path": (),
         "image_data": ([],),
         "video_data": ([],),
         "audio_data": ([],),
@@ -91,6 +92,8 @@ class GenerateRequest(Fields, kw_only=True):
             token_ids_logprob=self.token_ids_logprob,
             return_hidden_states=self.return_hidden_states,
             return_entropy=self.return_entropy,
+            lora_path=self.lora_path,
+            logprobs_after_temperature=self.logprobs_after_temperature,
         )
         if self.input_ids is not None:
             request.input_ids.SetInParent()
@@ -114,7 +117,7 @@ def translate(body: Any) -> Call:
     shared, items = _split(body)
     fields = GenerateRequest.parse(shared)
     prompt = _prompt_name(body)
-    names = {"prompt": prompt, "input_ids": prompt}
+    names = {"prompt": prompt, "input_ids": prompt, "model": "lora_path"}
     own_sampling = bool(items) and "sampling_params" in items[0]
     requests = copies(fields.to_proto(names, not own_sampling), len(items) or 1, prompt)
     for index, item in enumerate(items):

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Sequence
 from msgspec import Raw
 
 from baton.gateway.reply import FINISH_REASONS, Json, Reply, choice_ranges, encoded
+from baton.gateway.token_steps import TokenSteps
 from baton.proto import inference_pb2 as pb
 
 Row = tuple[float | None, int, str | None]
@@ -22,13 +23,18 @@ class GenerateReply(Reply):
         self._requests = requests
         self._started_at = time.monotonic()
         self._choices: dict[int, _Choice] = {}
+        self._steps = TokenSteps()
         self._first_choices = [choices.start for choices in choice_ranges(requests)]
 
     def whole(self, *events: pb.GenerateEvent) -> Raw | list[Raw]:
         replies = [encoded(self._add(event)) for event in events]
         return replies if self._is_batch else replies[0]
 
+    def before_merge(self, event: pb.GenerateEvent) -> None:
+        self._steps.add(event)
+
     def chunks(self, event: pb.GenerateEvent) -> list[Json]:
+        self._steps.add(event)
         reply = self._add(event)
         if self._is_batch:
             reply["index"] = event.choice
@@ -39,6 +45,7 @@ class GenerateReply(Reply):
             request = self._requests[bisect_right(self._first_choices, event.choice) - 1]
             self._choices[event.choice] = _Choice(request, event.accepted, self._text_in_logprobs)
         reply = self._choices[event.choice].add(event)
+        reply["meta_info"]["token_steps"] = self._steps.so_far(event.choice)
         if event.HasField("finish"):
             reply["meta_info"]["e2e_latency"] = time.monotonic() - self._started_at
             del self._choices[event.choice]
@@ -70,6 +77,7 @@ class _Choice:
         self._output_ids += event.token_ids
         meta["completion_tokens"] = len(self._output_ids)
         meta["cached_tokens"] = event.cached_tokens or meta.get("cached_tokens", 0)
+        meta["weight_version"] = event.weight_version or meta.get("weight_version")
         if not self._plain:
             self._add_readouts(event)
         if event.HasField("finish"):

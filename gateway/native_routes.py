@@ -10,7 +10,7 @@ from starlette.routing import Route
 from baton.client.client import Client
 from baton.cluster.errors import RequestError
 from baton.cluster.keys import Keys
-from baton.gateway import admin_routes, native, tokenize, views
+from baton.gateway import admin_routes, model_routes, native, tokenize, views
 from baton.gateway.body import read_json
 from baton.gateway.errors import in_callers_terms, json_response
 from baton.gateway.fields import Fields, Name, Neutral
@@ -49,6 +49,7 @@ def routes(client: Client, generations: Generations, keys: Keys) -> list[Route]:
         Route("/health_generate", served.health_generate),
         Route("/flush_cache", served.flush_cache, methods=["GET", "POST"]),
         *admin_routes.routes(client, keys),
+        *model_routes.routes(client, keys),
     ]
 
 

@@ -10,6 +10,7 @@ import msgspec
 from baton.cluster.errors import RequestError
 from baton.gateway.fields import ANY_OBJECT, Fields, Form, Int32, Int64, Name, Neutral, Sampling, either
 from baton.gateway.reply import DONE, FINISH_REASONS, Json, Reply, encoded, frames
+from baton.gateway.token_steps import TokenSteps, metadata
 from baton.proto import inference_pb2 as pb
 
 
@@ -49,6 +50,8 @@ class ModelRequest(Sampling, kw_only=True):
     extra_key: Name | None = None
     priority: Int32 = 0
     custom_logit_processor: Name = ""
+    lora_path: Name = ""
+    return_token_steps: bool = False
 
     ignored: ClassVar[frozenset[str]] = frozenset(
         {"user", "metadata", "safety_identifier", "service_tier", "mm_processor_kwargs"}
@@ -57,7 +60,6 @@ class ModelRequest(Sampling, kw_only=True):
     unsupported: ClassVar[Neutral] = {
         **Sampling.unsupported,
         "store": (False,),
-        "lora_path": (),
         "return_hidden_states": (False,),
         "return_tokens_as_token_ids": (False,),
         "prompt_logprobs": (),
@@ -69,6 +71,7 @@ class ModelRequest(Sampling, kw_only=True):
         request = pb.GenerateRequest(
             rid=either(self, "rid", "request_id") or id_prefix + secrets.token_hex(16),
             model=self.model,
+            lora_path=self.lora_path,
             sampling_params=self.sampling_params(max_new_tokens),
             cache_salt=either(self, "cache_salt", "extra_key"),
             priority=self.priority,
@@ -86,6 +89,7 @@ class OpenAIRequest(ModelRequest, kw_only=True):
     max_tokens: Int64 | None = None
     response_format: dict[str, Any] | None = None
     best_of: int = 1
+    logprobs_after_temperature: bool = False
 
     def forms(self) -> list[Form]:
         if self.response_format is None:
@@ -96,7 +100,9 @@ class OpenAIRequest(ModelRequest, kw_only=True):
     def generate_request(self, id_prefix: str, max_new_tokens: int | None) -> pb.GenerateRequest:
         if self.best_of not in (1, self.n):  # clients send the default, 1, with any n
             raise RequestError("best_of is not supported, except as 1 or equal to n.", "best_of")
-        return super().generate_request(id_prefix, max_new_tokens)
+        request = super().generate_request(id_prefix, max_new_tokens)
+        request.logprobs_after_temperature = self.logprobs_after_temperature
+        return request
 
 
 class Usage:
@@ -137,14 +143,16 @@ class OpenAIReply(Reply):
     whole_object: ClassVar[str]
     chunk_object: ClassVar[str]
 
-    def __init__(self, request: pb.GenerateRequest, options: StreamOptions) -> None:
+    def __init__(self, request: pb.GenerateRequest, options: StreamOptions, with_steps: bool = False) -> None:
         self.with_logprobs = request.return_logprob
         self._rid = request.rid
         self._options = options
-        self._is_plain = not (request.return_logprob or request.echo or options.continuous_usage_stats)
+        self._is_plain = not (request.return_logprob or request.echo or options.continuous_usage_stats or with_steps)
+        self._steps = TokenSteps() if with_steps else None
+        self._version = ""
         self._usage = Usage(request.sampling_params.n or 1)
         self._envelope: Json = {}
-        # A frame up to its choice, if nothing else in it changes from one token to the next.
+        # A frame up to its choice, if nothing else in it changes while the weights stay.
         self._frame_head = b""
 
     @abstractmethod
@@ -159,29 +167,49 @@ class OpenAIReply(Reply):
         """What `chunk_choices` gives, as JSON, for a middle event with no logprobs. None if it holds more than text."""
 
     def middle_frames(self, event: pb.GenerateEvent) -> bytes:
-        if not self._frame_head or (choice := self.plain_choice(event)) is None:
+        is_same_head = self._frame_head and event.weight_version == self._version
+        if not is_same_head or (choice := self.plain_choice(event)) is None:
             return self.frames(event)
         return choice and b"%b%b]}\n\n" % (self._frame_head, choice)
+
+    def before_merge(self, event: pb.GenerateEvent) -> None:
+        self._version = event.weight_version or self._version
+        if self._steps:
+            self._steps.add(event)
 
     def whole(self, *events: pb.GenerateEvent) -> Json:
         self._open(events[0].accepted, self.whole_object)
         for event in events:
             self._usage.add(event)
-        choices = [encoded(self.whole_choice(event, _finish_reason(event.finish))) for event in events]
-        return {**self._envelope, "choices": choices, "usage": self._usage.to_json()}
+        choices = [
+            encoded(self.whole_choice(event, _finish_reason(event.finish)) | self._new_steps(event)) for event in events
+        ]
+        return {
+            **self._envelope,
+            "choices": choices,
+            "usage": self._usage.to_json(),
+            "metadata": metadata(self._version),
+        }
 
     def chunks(self, event: pb.GenerateEvent) -> list[Json]:
         if not self._envelope:
             self._open(event.accepted, self.chunk_object)
             if self._options.include_usage:
                 self._envelope["usage"] = None
-            if self._is_plain:
-                self._frame_head = frames([{**self._envelope, "choices": []}]).removesuffix(b"]}\n\n")
+        self.before_merge(event)
+        self._envelope["metadata"] = metadata(self._version)
+        if self._is_plain:
+            self._frame_head = frames([{**self._envelope, "choices": []}]).removesuffix(b"]}\n\n")
         self._usage.add(event)
         if self._options.continuous_usage_stats:
             self._envelope["usage"] = self._usage.to_json()
         finish_reason = _finish_reason(event.finish) if event.HasField("finish") else None
-        return [{**self._envelope, "choices": [choice]} for choice in self.chunk_choices(event, finish_reason)]
+        choices = self.chunk_choices(event, finish_reason)
+        if self._steps:
+            # They go with the chunk that has the tokens' logprobs, or else with the event's last.
+            for choice in [each for each in choices if each["logprobs"]] or choices[-1:]:
+                choice.update(self._new_steps(event))
+        return [{**self._envelope, "choices": [choice]} for choice in choices]
 
     def closing_frames(self, failure: Json | None) -> bytes:
         if failure or not self._options.include_usage:
@@ -190,6 +218,9 @@ class OpenAIReply(Reply):
 
     def _open(self, accepted: pb.Accepted, kind: str) -> None:
         self._envelope = {"id": self._rid, "object": kind, "created": int(time.time()), "model": accepted.model}
+
+    def _new_steps(self, event: pb.GenerateEvent) -> Json:
+        return {"token_steps": self._steps.take(event.choice)} if self._steps else {}
 
 
 def _finish_reason(finish: pb.Finish) -> str:

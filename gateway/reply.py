@@ -26,6 +26,9 @@ class Reply(ABC):
     def whole(self, *events: pb.GenerateEvent) -> Any:
         """The body. There is one event for each choice, in order, into which all of its events are merged."""
 
+    def before_merge(self, event: pb.GenerateEvent) -> None:  # noqa: B027
+        """Sees each event of a whole reply as it comes, for what the merge loses: the tokens' weight versions."""
+
     def chunks(self, event: pb.GenerateEvent) -> list[Json]:
         """What a stream sends for an event. Those of different choices interleave."""
         raise NotImplementedError("This route has no stream.")

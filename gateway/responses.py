@@ -181,7 +181,9 @@ def translate(body: Any) -> Call:
         raise RequestError("include asks for logprobs, which only chat and completions return.", "include")
     request = fields.generate_request("resp_", fields.max_output_tokens)
     request.chat.CopyFrom(fields.to_chat())
-    return Call(request, ResponsesReply(fields.echoed()), fields.stream, NAMES | fields.names())
+    return Call(
+        request, ResponsesReply(fields.echoed(), fields.return_token_steps), fields.stream, NAMES | fields.names()
+    )
 
 
 def _unwrap(value: Json, path: str) -> tuple[Json, str]:

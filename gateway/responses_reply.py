@@ -9,6 +9,7 @@ from typing import Any, ClassVar
 from msgspec.json import encode
 
 from baton.gateway.reply import Json, Reply
+from baton.gateway.token_steps import TokenSteps, metadata
 from baton.proto import inference_pb2 as pb
 
 STATUSES = {
@@ -121,17 +122,28 @@ class FunctionCall(OutputItem):
 class ResponsesReply(Reply):
     """`echoed` is what a response repeats of its request."""
 
-    def __init__(self, echoed: Json) -> None:
+    def __init__(self, echoed: Json, with_steps: bool = False) -> None:
         self._response = {"object": "response", "error": None, "incomplete_details": None, **echoed}
         self._items: list[OutputItem] = []
         self._sequence_numbers = itertools.count()
         self._input_tokens = 0
+        self._steps = TokenSteps() if with_steps else None
+
+    def before_merge(self, event: pb.GenerateEvent) -> None:
+        if event.weight_version:
+            self._response["metadata"] = self._response.get("metadata", {}) | metadata(event.weight_version)
+        if self._steps:
+            self._steps.add(event)
 
     def whole(self, *events: pb.GenerateEvent) -> Json:
         (event,) = events
-        return self.chunks(event)[-1]["response"]
+        return self._chunks(event)[-1]["response"]
 
     def chunks(self, event: pb.GenerateEvent) -> list[Json]:
+        self.before_merge(event)
+        return self._chunks(event)
+
+    def _chunks(self, event: pb.GenerateEvent) -> list[Json]:
         chunks = self._begin(event.accepted) if event.HasField("accepted") else []
         # An event may hold the end of a call, then text, then more calls.
         pieces = list(event.tool_calls)
@@ -187,6 +199,8 @@ class ResponsesReply(Reply):
             "output_tokens_details": {"reasoning_tokens": finish.reasoning_tokens},
             "total_tokens": self._input_tokens + finish.completion_tokens,
         }
+        if self._steps:
+            self._response["token_steps"] = self._steps.take(event.choice)
         return [*chunks, self._snapshot(ending, status)]
 
     def _snapshot(self, kind: str, status: str) -> Json:

@@ -9,23 +9,26 @@ from baton.cluster.errors import RequestError
 from baton.gateway.batch import MAX_BATCH_CHOICES, copies
 from baton.gateway.fields import Fields, Int32, Name, Neutral
 from baton.gateway.reply import Call, Json, Reply
+from baton.gateway.token_steps import metadata
 from baton.proto import inference_pb2 as pb
 
 
 class TaskRequest(Fields, kw_only=True):
     model: Name = ""
+    lora_path: Name = ""
     rid: Name | list[Name] = ""
     cache_salt: Name = ""
     priority: Int32 = 0
 
     ignored: ClassVar[frozenset[str]] = frozenset({"user", "log_metrics"})
-    unsupported: ClassVar[Neutral] = {"truncate_prompt_tokens": (), "add_special_tokens": (True,), "lora_path": ()}
+    unsupported: ClassVar[Neutral] = {"truncate_prompt_tokens": (), "add_special_tokens": (True,)}
 
     def batch(self, shared: pb.GenerateRequest, count: int, param: str) -> list[pb.GenerateRequest]:
         """A copy of `shared` for each item of the field `param`."""
         if not 1 <= count <= MAX_BATCH_CHOICES:
             raise RequestError(f"{param} must have from 1 to {MAX_BATCH_CHOICES} items, not {count}.", param)
         shared.model, shared.cache_salt, shared.priority = self.model, self.cache_salt, self.priority
+        shared.lora_path = self.lora_path
         if isinstance(self.rid, str):
             shared.rid = self.rid or secrets.token_hex(16)
             return copies(shared, count, param)
@@ -54,7 +57,11 @@ class TaskReply(Reply):
 
 def model_and_usage(events: tuple[pb.GenerateEvent, ...]) -> Json:
     tokens = sum(event.accepted.prompt_tokens for event in events)
-    return {"model": events[0].accepted.model, "usage": {"prompt_tokens": tokens, "total_tokens": tokens}}
+    return {
+        "model": events[0].accepted.model,
+        "usage": {"prompt_tokens": tokens, "total_tokens": tokens},
+        "metadata": metadata(events[0].weight_version),
+    }
 
 
 def meta_info(event: pb.GenerateEvent) -> Json:
@@ -63,4 +70,5 @@ def meta_info(event: pb.GenerateEvent) -> Json:
         "finish_reason": {"type": "length", "length": 0},
         "prompt_tokens": event.accepted.prompt_tokens,
         "cached_tokens": event.cached_tokens,
+        "weight_version": event.weight_version or None,
     }

@@ -4,11 +4,12 @@ import json
 from collections.abc import Iterable
 
 from baton import __version__
+from baton.client.model_calls import MEMORY_TAGS
 from baton.cluster.membership import role_name
 from baton.gateway.reply import Json
 from baton.proto import cluster_pb2
 from baton.proto import inference_pb2 as pb
-from baton.proto.cluster_pb2 import Member
+from baton.proto.cluster_pb2 import Holdings, Member, ModelState, Pause
 
 
 def model_view(model: pb.ListModelsResponse.Model) -> Json:
@@ -19,6 +20,7 @@ def model_view(model: pb.ListModelsResponse.Model) -> Json:
         "owned_by": "baton",
         "max_model_len": model.context_length or None,
         "vocab_size": model.vocab_size or None,
+        "parent": model.parent or None,
     }
 
 
@@ -26,6 +28,22 @@ def cluster_view(cluster: pb.GetClusterResponse) -> Json:
     return {
         "nodes": [_node_view(node) for node in cluster.nodes],
         "routers": [{"id": router.id, "host": router.host, "pid": router.pid} for router in cluster.routers],
+        **model_state_view(cluster),
+    }
+
+
+def model_state_view(cluster: pb.GetClusterResponse) -> Json:
+    """With no router's word, it is the latest that a member has heard of. Paths are no caller's business."""
+    heard = [member.wanted for member in (*cluster.nodes, *cluster.routers)]
+    state = cluster.model_state
+    if not cluster.HasField("model_state"):
+        state = max(heard, key=lambda each: (each.generation, each.author), default=state)
+    return {
+        **_served_view(state),
+        "paused": state.HasField("pause"),
+        "pause_mode": Pause.Mode.Name(state.pause.mode).removeprefix("MODE_").lower()
+        if state.HasField("pause")
+        else None,
     }
 
 
@@ -45,6 +63,7 @@ def model_info_view(info: pb.ModelInfo) -> Json:
         "tool_call_parser": info.tool_call_parser or None,
         "reasoning_parser": info.reasoning_parser or None,
         "logit_processors": list(info.logit_processors),
+        "weight_version": info.weight_version or None,
     }
 
 
@@ -109,6 +128,16 @@ def _node_view(node: Member) -> Json:
         "retractions": load.retractions,
         "draft_tokens_accepted": load.draft_tokens_accepted,
         "ranks": node.capacity.ranks or 1,
+        **_served_view(node.holdings),
+        "trouble": node.holdings.trouble or None,
+    }
+
+
+def _served_view(served: ModelState | Holdings) -> Json:
+    return {
+        "weight_version": served.weights.version or None,
+        "adapters": [adapter.name for adapter in served.adapters],
+        "released": [tag for tag in MEMORY_TAGS if getattr(served.released, tag)],
     }
 
 

@@ -76,7 +76,7 @@ REFUSED = [
     (RESPONSES, {"text": {"format": {"type": "json_schema", "name": "n"}}}, "text.format.schema"),
     (RESPONSES, {"input": [{"type": "item_reference", "id": "msg_1"}]}, "input[0].type"),
     (RESPONSES, {"input": [{"role": "user", "content": [{"type": "input_image"}]}]}, "input[0].content[0].type"),
-    (GENERATE, {"lora_path": "x"}, "lora_path"),
+    (GENERATE, {"image_data": ["x"]}, "image_data"),
     (GENERATE, {"text": None}, "text"),
     (GENERATE, {"input_ids": [1]}, "text"),
     (GENERATE, {"text": None, "input_ids": ["a"]}, "input_ids[0]"),
