@@ -7,7 +7,7 @@ from contextlib import closing, contextmanager
 from baton.bootstrap.connection import MAX_GREETING_BYTES, SILENCE_TIMEOUT_S, Connection
 from baton.bootstrap.room import PairingError
 from baton.cluster.addresses import split_address
-from baton.cluster.fingerprint import describe_mismatch
+from baton.cluster.fingerprint import describe_mismatch, with_weights
 from baton.cluster.secret import WRONG_SECRET, Handshake
 from baton.cluster.tls import MutualTls
 from baton.proto.bootstrap_pb2 import Hello, Welcome
@@ -55,7 +55,8 @@ class Greeter:
         if hello.peer_id != self._node_id:
             raise ConnectionError(f"it is meant for {hello.peer_id[:100]!r}")
         proven = handshake.accepts("caller", hello.proof)
-        if refusal := describe_mismatch(hello.fingerprint, self._fingerprint) if proven else WRONG_SECRET:
+        theirs = with_weights(hello.fingerprint, self._fingerprint.weights)  # those are compared for each room
+        if refusal := describe_mismatch(theirs, self._fingerprint) if proven else WRONG_SECRET:
             connection.write(Welcome(refusal=refusal))
             raise ConnectionError(refusal)
         return hello, handshake.prove("answerer", hello.proof)

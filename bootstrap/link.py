@@ -65,11 +65,12 @@ class SocketLink:
                 frame, payload = close_frame(frame.attempt, Failure.CAUSE_HANDOFF, str(error)), None
             connection.write(frame, payload)
 
-    def read_requests(self, connection: Connection) -> None:
-        """The sender's side: rooms being joined and left."""
+    def read_requests(self, connection: Connection, weights: str = "") -> None:
+        """The sender's side: rooms being joined and left. `weights` are those of a receiver that names none."""
         while not self.down:
             frame = connection.read(RoomFrame)
             if frame.WhichOneof("body") in ("join", "fetch", "close"):
+                frame.weights = frame.weights or weights
                 self._deliver(frame)
 
     def read_pages(self, connection: Connection, unpacker: Unpacker, landings: Landings) -> None:

@@ -146,7 +146,7 @@ class Bootstrap:
         link.early_layer_pages = min(transport.early_layer_pages for transport in self._transports.values())
         with link.guarding():
             connection.write(Welcome(transports=list(self._transports), pool=self._shared_pool, proof=proof))
-            link.read_requests(connection)
+            link.read_requests(connection, hello.fingerprint.weights)
         del self._accepted[hello.link_id]
 
     def _send_pages(self, connection: Connection, hello: Hello, proof: Proof) -> None:

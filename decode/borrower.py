@@ -38,6 +38,8 @@ class Borrower:
     ) -> None:
         self.rooms: dict[int, Room] = {}
         self.misses: Counter[str] = Counter()
+        # As in `RoomFrame`.
+        self.weights = ""
         self._scheduler = scheduler
         self._meter = meter
         self._landings = landings
@@ -82,7 +84,7 @@ class Borrower:
         self._loans[room_id] = _Loan(fetch, self._now if job.holder.id in self._warm_peers else None)
         self._landings.open(room_id, wanted, fetch.pages[:count])
         asked = bootstrap_pb2.Fetch(first_page=wanted.start, keys=fetch.keys[:count])
-        room.link.send(RoomFrame(attempt=room_id, fetch=asked))
+        room.link.send(RoomFrame(attempt=room_id, fetch=asked, weights=self.weights))
         return True
 
     def receive(self, frame: RoomFrame, now: float) -> None:

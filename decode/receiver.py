@@ -16,6 +16,8 @@ class Receiver:
         self, scheduler: Scheduler, outbox: Outbox, landings: Landings, dial: Callable[[Peer], Link], layers: int = 0
     ) -> None:
         self.rooms: dict[int, Room] = {}
+        # As in `RoomFrame`.
+        self.weights = ""
         self._scheduler = scheduler
         self._pool = scheduler.pool
         self._outbox = outbox
@@ -32,7 +34,7 @@ class Receiver:
         self._pool.retain(room.held_pages)
         self._landings.open(job.attempt, wanted, room.held_pages)
         join = Join(job=job, first_page=wanted.start, by_layer=self._layers > 0)
-        room.link.send(RoomFrame(attempt=job.attempt, join=join))
+        room.link.send(RoomFrame(attempt=job.attempt, join=join, weights=self.weights))
 
     def receive(self, frame: RoomFrame, now: float) -> None:
         room = self.rooms[frame.attempt]

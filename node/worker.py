@@ -5,7 +5,7 @@ from functools import partial
 
 from baton.bootstrap.landings import Landings
 from baton.bootstrap.leases import Leases
-from baton.bootstrap.room import Delivery, Link, LinkDown, Room
+from baton.bootstrap.room import Delivery, Link, LinkDown, Room, close_frame
 from baton.decode.borrower import Borrower
 from baton.decode.receiver import Receiver
 from baton.engine.core.outbox import Outbox
@@ -13,11 +13,11 @@ from baton.engine.core.plan import Plan
 from baton.engine.core.sequence import Guide, Sequence
 from baton.engine.core.step_meter import StepMeter
 from baton.engine.engine import Engine
-from baton.engine.tiers.tiers import Tiers
+from baton.engine.tiers.tiers import NoTiers, Tiers
 from baton.prefill.lender import Lender
 from baton.prefill.sender import Sender
 from baton.proto.cluster_pb2 import Load
-from baton.proto.node_pb2 import EngineCommand, EngineReport, Failure, Job, Peer
+from baton.proto.node_pb2 import EngineCommand, EngineReport, Failure, Job, NodeAnswer, Peer
 
 Event = EngineCommand | Delivery | LinkDown
 
@@ -49,7 +49,10 @@ class Worker:
         """
         self._new_guide = new_guide
         self._clock = clock
-        self.tiers = tiers
+        self.tiers = tiers or NoTiers()
+        # Why a job must be returned, or empty.
+        self.lacks: Callable[[Job], str] = lambda _: ""
+        self._weights = ""
         self.engine = engine
         self._scheduler = engine.scheduler
         self._context_length = context_length
@@ -76,15 +79,13 @@ class Worker:
 
     def step(self, now: float) -> None:
         self.borrower.tick(now)
-        if self.tiers:
-            self.tiers.before_step(now)
+        self.tiers.before_step(now)
         if now >= self._next_expiry:
             self._expire(now)
         plan = self.engine.launch(now, self._prepare)
         finished = self.engine.collect(plan)
         now = self._clock() if self._clock else now
-        if self.tiers:
-            self.tiers.after_step(now, step_in_flight=bool(plan.spans))
+        self.tiers.after_step(now, step_in_flight=bool(plan.spans))
         self.lender.send_waiting()
         for span in finished.spans if self.sender.rooms else ():
             if self.sender.serves(span.sequence):
@@ -110,7 +111,7 @@ class Worker:
     def take_report(self) -> EngineReport:
         report = self._outbox.take()
         has_work = self._scheduler.sequences or self.sender.rooms or self.lender.rooms or self.engine.busy
-        report.drained = self._draining and not (has_work or (self.tiers and self.tiers.owes_writes))
+        report.drained = self._draining and not (has_work or self.tiers.owes_writes)
         return report
 
     def load(self) -> Load:
@@ -119,9 +120,33 @@ class Worker:
         load.busy_s = self.meter.busy_s
         load.costs.received_token_s = load.tiers["peer"].token_s = self.borrower.token_s
         load.tiers["peer"].misses.update(self.borrower.misses)
-        if self.tiers:
-            self.tiers.report(load)
+        self.tiers.report(load)
         return load
+
+    @property
+    def is_still(self) -> bool:
+        """Whether no job, room or step has a page."""
+        return not (self.engine.busy or self._scheduler.pool.counts().in_use)
+
+    def answer(self, router_id: str, answer: NodeAnswer) -> None:
+        self._outbox.answer(router_id, answer)
+
+    def pair_on(self, weights: str) -> None:
+        """From now on, pages go only to and from nodes that have this `Fingerprint.weights`."""
+        self._weights = self.receiver.weights = self.borrower.weights = weights
+
+    def return_jobs(self, why: str) -> None:
+        """Gives every job back to its router, and closes every room."""
+        self._close_rooms(lambda _: True, Failure.CAUSE_RETURNED, why)
+        for sequence in list(self._scheduler.sequences.values()):
+            self._outbox.fail(sequence.job, Failure.CAUSE_RETURNED, why)
+            self._scheduler.end(sequence.attempt)
+
+    def empty_caches(self, now: float, is_updated: bool) -> None:
+        """After a change of weights, to those of an update or back to those of the start."""
+        self._scheduler.pool.flush()
+        self.tiers.change_weights(is_updated)
+        self._tell_cache(now)
 
     def _tell_cache(self, now: float) -> None:
         self._next_cache_news, pool = now + CACHE_NEWS_INTERVAL_S, self._scheduler.pool
@@ -158,11 +183,7 @@ class Worker:
         self._draining |= command.drain
 
     def _flush(self, router_id: str, flush_id: int) -> None:
-        confirm = partial(self._outbox.confirm_flush, router_id, flush_id, self._scheduler.pool.flush())
-        if self.tiers:
-            self.tiers.flush(confirm)
-        else:
-            confirm()
+        self.tiers.flush(partial(self._outbox.confirm_flush, router_id, flush_id, self._scheduler.pool.flush()))
 
     def _submit(self, job: Job, now: float) -> None:
         sequence = Sequence(job, now, remote=job.HasField("prefill"))
@@ -173,6 +194,8 @@ class Worker:
 
     def _check_in(self, sequence: Sequence) -> Failure | None:
         """Says why a new sequence cannot run here, or else gives it its grammar."""
+        if lack := self.lacks(sequence.job):
+            return Failure(cause=Failure.CAUSE_RETURNED, message=lack)
         pool = self._scheduler.pool
         limit = min(self._context_length, pool.total_pages * pool.page_size)
         # The last token is sampled but never computed, so it needs no position.
@@ -197,7 +220,10 @@ class Worker:
     def _deliver(self, delivery: Delivery, now: float) -> None:
         link, frame = delivery
         body = frame.WhichOneof("body")
-        if body == "join":
+        if body in ("join", "fetch") and frame.weights != self._weights:
+            # Not a refusal, since either node's weights may change. The link serves whatever they then share.
+            link.send(close_frame(frame.attempt, Failure.CAUSE_RETURNED, "it holds other weights"))
+        elif body == "join":
             self.sender.admit(link, frame.join, now)
         elif body == "fetch":
             self.lender.admit(link, frame.attempt, frame.fetch, now)

@@ -59,7 +59,7 @@ class CudaMemory(_message.Message):
     def __init__(self, ipc_handle: _Optional[bytes] = ..., offset: _Optional[int] = ...) -> None: ...
 
 class RoomFrame(_message.Message):
-    __slots__ = ("attempt", "join", "pages", "commit", "close", "queued", "fetch")
+    __slots__ = ("attempt", "join", "pages", "commit", "close", "queued", "fetch", "weights")
     ATTEMPT_FIELD_NUMBER: _ClassVar[int]
     JOIN_FIELD_NUMBER: _ClassVar[int]
     PAGES_FIELD_NUMBER: _ClassVar[int]
@@ -67,6 +67,7 @@ class RoomFrame(_message.Message):
     CLOSE_FIELD_NUMBER: _ClassVar[int]
     QUEUED_FIELD_NUMBER: _ClassVar[int]
     FETCH_FIELD_NUMBER: _ClassVar[int]
+    WEIGHTS_FIELD_NUMBER: _ClassVar[int]
     attempt: int
     join: Join
     pages: Pages
@@ -74,7 +75,8 @@ class RoomFrame(_message.Message):
     close: Close
     queued: bool
     fetch: Fetch
-    def __init__(self, attempt: _Optional[int] = ..., join: _Optional[_Union[Join, _Mapping]] = ..., pages: _Optional[_Union[Pages, _Mapping]] = ..., commit: _Optional[_Union[Commit, _Mapping]] = ..., close: _Optional[_Union[Close, _Mapping]] = ..., queued: _Optional[bool] = ..., fetch: _Optional[_Union[Fetch, _Mapping]] = ...) -> None: ...
+    weights: str
+    def __init__(self, attempt: _Optional[int] = ..., join: _Optional[_Union[Join, _Mapping]] = ..., pages: _Optional[_Union[Pages, _Mapping]] = ..., commit: _Optional[_Union[Commit, _Mapping]] = ..., close: _Optional[_Union[Close, _Mapping]] = ..., queued: _Optional[bool] = ..., fetch: _Optional[_Union[Fetch, _Mapping]] = ..., weights: _Optional[str] = ...) -> None: ...
 
 class Fetch(_message.Message):
     __slots__ = ("first_page", "keys")
@@ -131,6 +133,26 @@ class Close(_message.Message):
     cause: _node_pb2.Failure.Cause
     message: str
     def __init__(self, cause: _Optional[_Union[_node_pb2.Failure.Cause, str]] = ..., message: _Optional[str] = ...) -> None: ...
+
+class ModelRequest(_message.Message):
+    __slots__ = ("weights", "adapter", "base")
+    WEIGHTS_FIELD_NUMBER: _ClassVar[int]
+    ADAPTER_FIELD_NUMBER: _ClassVar[int]
+    BASE_FIELD_NUMBER: _ClassVar[int]
+    weights: str
+    adapter: str
+    base: str
+    def __init__(self, weights: _Optional[str] = ..., adapter: _Optional[str] = ..., base: _Optional[str] = ...) -> None: ...
+
+class ModelPiece(_message.Message):
+    __slots__ = ("data", "is_last", "error")
+    DATA_FIELD_NUMBER: _ClassVar[int]
+    IS_LAST_FIELD_NUMBER: _ClassVar[int]
+    ERROR_FIELD_NUMBER: _ClassVar[int]
+    data: bytes
+    is_last: bool
+    error: str
+    def __init__(self, data: _Optional[bytes] = ..., is_last: _Optional[bool] = ..., error: _Optional[str] = ...) -> None: ...
 
 class NixlBuffer(_message.Message):
     __slots__ = ("agent", "address", "half_bytes", "gpu")

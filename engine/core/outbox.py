@@ -2,7 +2,7 @@
 
 from baton.engine.core.plan import Sampled
 from baton.engine.core.sequence import Sequence
-from baton.proto.node_pb2 import CacheEvents, EngineReport, Failure, Job, Output
+from baton.proto.node_pb2 import CacheEvents, EngineReport, Failure, Job, NodeAnswer, Output
 
 
 class Outbox:
@@ -45,6 +45,9 @@ class Outbox:
 
     def confirm_flush(self, router_id: str, flush_id: int, pages: int, error: str = "") -> None:
         self._report.frames[router_id].flushed.add(id=flush_id, pages=pages, error=error)
+
+    def answer(self, router_id: str, answer: NodeAnswer) -> None:
+        self._report.frames[router_id].answers.append(answer)
 
     def record(self, sequence: Sequence, now: float) -> None:
         """Reports how a sequence that has ended spent its time."""

@@ -15,13 +15,19 @@ from baton.engine.tiers.store import Miss, Use
 log = logging.getLogger(__name__)
 
 
+def _prefix_of(identity: bytes) -> str:
+    return f"{identity[:16].hex()}-"
+
+
 class FolderStore:
-    def __init__(self, folder: Path, limit_bytes: int, identity: bytes, page_bytes: int) -> None:
-        """Raises `StartError`."""
+    def __init__(
+        self, folder: Path, limit_bytes: int, identity: bytes, page_bytes: int, updated_identity: bytes | None = None
+    ) -> None:
+        """Raises `StartError`. `updated_identity` is for the pages of any update, whatever the node started with."""
         self._root = folder.absolute()
         self._folder = str(self._root / f"baton-kv-{VERSION}")
-        self._identity = identity
-        self._prefix = f"{identity[:16].hex()}-"
+        self._identities = identity, updated_identity or identity
+        self.change_weights(is_updated=False)
         self._file_bytes = HEADER_BYTES + page_bytes
         self._ledger = Ledger(self._folder, limit_bytes)
         self._scratch = memoryview(bytearray(page_bytes))
@@ -34,6 +40,11 @@ class FolderStore:
             os.chmod(self._folder, 0o700)
         except OSError as error:
             raise StartError(f"cannot use --kv-store {folder}: {error.strerror}") from error
+
+    def change_weights(self, is_updated: bool) -> None:
+        """A write that this overtakes may leave a file that nobody asks for, since a page's key names its update."""
+        self._identity = self._identities[is_updated]
+        self._prefix = _prefix_of(self._identity)
 
     def read(self, key: bytes, into: memoryview) -> None:
         try:
@@ -79,7 +90,7 @@ class FolderStore:
     def clear(self) -> None:
         self._make_folder()
         with self._ledger.locked():
-            self._ledger.remove_all(self._prefix)
+            self._ledger.remove_all(tuple(map(_prefix_of, self._identities)))
         self.held_pages = self._ledger.used_bytes // on_disk(self._file_bytes)
 
     def _path(self, key: bytes) -> str:

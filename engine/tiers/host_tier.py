@@ -96,6 +96,9 @@ class HostTier:
             self._flushed.discard(fetch)
 
     def flush(self) -> None:
+        self.forget()
+
+    def forget(self) -> None:
         self._host.release(self._slots.values())
         self._slots.clear()
         self._later.clear()

@@ -98,7 +98,7 @@ class Ledger:
         os.rename(f"{self._folder}/{name}", f"{self._folder}/{new_name}")
         self.used_bytes -= replaced_bytes
 
-    def remove_all(self, prefix: str) -> None:
+    def remove_all(self, prefix: str | tuple[str, ...]) -> None:
         for name in [name for name, _ in self._files() if name.startswith(prefix)]:
             self.remove(name)
         self._count(before_ns=0)

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from baton.cluster.errors import StartError
+from baton.cluster.fingerprint import with_weights
 from baton.cluster.machine import host_memory_bytes
 from baton.cluster.settings import Settings
 from baton.engine.core.scheduler import Scheduler
@@ -23,6 +24,8 @@ BUFFER_BYTES = 2 << 30
 BUFFER_SHARE = 1 / 16
 MOST_BUFFER_PAGES = 1 << 16
 READERS = {"cpu": 2, "cuda": 8}
+# In a store's identity, in place of any update's id.
+UPDATED = "updated"
 
 
 def open_tiers(
@@ -43,9 +46,10 @@ def open_tiers(
     host_pages, buffer_pages, store = settings.kv_host_tokens // settings.page_size, 0, None
     if settings.kv_store:
         limit_bytes = parse_size(settings.kv_store_size or DEFAULT_STORE_SIZE)
-        store = FolderStore(
-            Path(settings.kv_store).expanduser(), limit_bytes, identity_of(fingerprint, shard=0, shards=1), page_bytes
+        own, updated = (
+            identity_of(each, shard=0, shards=1) for each in (fingerprint, with_weights(fingerprint, UPDATED))
         )
+        store = FolderStore(Path(settings.kv_store).expanduser(), limit_bytes, own, page_bytes, updated)
         buffer_bytes = min(BUFFER_BYTES, int(BUFFER_SHARE * host_memory_bytes()))
         buffer_pages = min(max(1, buffer_bytes // page_bytes), MOST_BUFFER_PAGES)
     host = _allocate(settings, model, host_pages + buffer_pages)
@@ -54,9 +58,9 @@ def open_tiers(
     copies.copy_down([0], [0]).result()
     copies.copy_up([0], [0]).result()
     threads = StoreThreads(store, pool, host, READERS[pool.device.type], wake) if store else None
-    return Tiers(
-        scheduler, None if settings.kv_prefetch == "always" else meter, copies, host_pages, threads, buffer_pages
-    )
+    judge = None if settings.kv_prefetch == "always" else meter
+    on_weights = store.change_weights if store else lambda _: None
+    return Tiers(scheduler, judge, copies, host_pages, threads, buffer_pages, on_weights=on_weights)
 
 
 def _allocate(settings: Settings, model: LoadedModel, slots: int) -> HostPages:

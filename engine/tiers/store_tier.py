@@ -124,6 +124,9 @@ class StoreTier:
         for wait in self._waits.values():
             wait.stopped_for = "flushed"
 
+    def forget(self) -> None:
+        self.writes.give_up()
+
     def held_slots(self) -> Iterator[int]:
         yield from self.writes.held_slots()
         for wait in self._waits.values():

@@ -85,12 +85,17 @@ class StoreWrites:
 
     def flush(self) -> None:
         """The store is cleared after the write that is running."""
+        self.give_up()
+        self._clearing = self._mover.clear()
+
+    def give_up(self) -> None:
+        """Owes the store nothing any more."""
         self._release(list(self._staged))
         for future, _ in self._writing:
             future.cancel()
         for entries in (self._known, self._touches, self._owed, self._staged):
             entries.clear()
-        self._touching, self._clearing = None, self._mover.clear()
+        self._touching = None
 
     def held_slots(self) -> Iterator[int]:
         for batch in (self._staged, *(batch for _, batch in self._writing)):

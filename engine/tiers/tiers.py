@@ -15,6 +15,24 @@ from baton.engine.tiers.store_writes import StoreWrites
 from baton.proto.cluster_pb2 import Load
 
 
+class NoTiers:
+    """Stands in on a node that has none."""
+
+    deadline = math.inf
+    owes_writes = False
+
+    def before_step(self, now: float) -> None: ...
+
+    def after_step(self, now: float, step_in_flight: bool) -> None: ...
+
+    def change_weights(self, is_updated: bool) -> None: ...
+
+    def report(self, load: Load) -> None: ...
+
+    def flush(self, answer: Callable[[str], None]) -> None:
+        answer("")
+
+
 class Tiers:
     def __init__(
         self,
@@ -25,8 +43,13 @@ class Tiers:
         store: StoreMover | None = None,
         buffer_pages: int = 0,
         clock_ns: Callable[[], int] = time.time_ns,
+        on_weights: Callable[[bool], None] = lambda _: None,
     ) -> None:
-        """With no `meter`, every hit is taken. The mover has `host_pages` slots, and `buffer_pages` for the store."""
+        """With no `meter`, every hit is taken. The mover has `host_pages` slots, and `buffer_pages` for the store.
+
+        `on_weights` hears of each `change_weights`.
+        """
+        self._on_weights = on_weights
         self._scheduler = scheduler
         self._meter = meter
         pool, fetches, saving = scheduler.pool, scheduler.fetches, self._saved_s if meter else None
@@ -81,6 +104,13 @@ class Tiers:
         for tier in self._tiers:
             tier.flush()
         self._flush_answers.append(answer)
+
+    def change_weights(self, is_updated: bool) -> None:
+        """Goes with the pool's flush. The store keeps its pages, whose keys name their weights, for other nodes."""
+        self._host.flush()
+        for tier in self._tiers:
+            tier.forget()
+        self._on_weights(is_updated)
 
     def report(self, load: Load) -> None:
         page_size = self._scheduler.pool.page_size
