@@ -29,6 +29,20 @@ def host_memory_bytes(membership: Path = OWN_GROUPS, root: Path = GROUPS_ROOT) -
     return min(limits)
 
 
+def free_host_bytes(membership: Path = OWN_GROUPS, root: Path = GROUPS_ROOT) -> int:
+    """What this process could still take, within a container's limit. Cached files count as free."""
+    rooms = [psutil.virtual_memory().available]
+    for folder in _cgroup_folders("memory", membership, root):
+        limit = _words(folder / "memory.max") + _words(folder / "memory.limit_in_bytes")
+        used = _words(folder / "memory.current") + _words(folder / "memory.usage_in_bytes")
+        if limit and used and limit[0].isdigit():
+            words = _words(folder / "memory.stat")
+            stat = dict(zip(words[::2], words[1::2], strict=True))
+            cached = sum(int(stat.get(f"total_{key}", stat.get(key, 0))) for key in ("active_file", "inactive_file"))
+            rooms.append(int(limit[0]) - int(used[0]) + cached)
+    return min(rooms)
+
+
 def gpu_count() -> int:
     """Asks the driver, which applies CUDA_VISIBLE_DEVICES. This makes no context, so it takes no GPU memory."""
     try:

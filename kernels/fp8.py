@@ -4,13 +4,16 @@ A row's scale comes from that row alone, so a batch does not change it. A CPU mu
 float32: it shows what FP8 does to the answers, and saves neither time nor memory.
 """
 
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 from torch import Tensor
 
 from baton.kernels import activation, norm
 from baton.kernels.linear import Linear
+
+if TYPE_CHECKING:
+    from baton.kernels.linear_cpu import PackedWeight
 
 FP8 = torch.float8_e4m3fn
 LARGEST = 448.0
@@ -82,6 +85,11 @@ class Fp8Linear:
         self._triton_rows = 0 if exact else TRITON_ROWS
         if exact and values.is_cuda:
             self._check_rows_are_independent(values)
+
+    @property
+    def values(self) -> "Tensor | PackedWeight":
+        """What products read, which may be written between them."""
+        return self._weight.weight if isinstance(self._weight, Linear) else self._weight
 
     def __call__(self, x: Quantised) -> Tensor:
         if isinstance(self._weight, Linear):

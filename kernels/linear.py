@@ -48,6 +48,7 @@ class Linear:
             from baton.kernels import linear_cpu
 
             self._weight = linear_cpu.PackedWeight(self._weight, bias)
+            self._bias = None if bias is None else self._weight.bias
         elif weight.is_cuda and weight.itemsize == 2:
             from baton.kernels import linear_triton
 
@@ -58,6 +59,15 @@ class Linear:
         if exact:
             _require_exact_dtype(weight.device, weight.dtype)
             self._check_rows_are_independent(weight.device, weight.dtype)
+
+    @property
+    def weight(self) -> "torch.Tensor | PackedWeight":
+        """What products read. Like `bias`, it may be written between them."""
+        return self._weight
+
+    @property
+    def bias(self) -> torch.Tensor | None:
+        return self._bias
 
     @property
     def weight_bytes(self) -> int:

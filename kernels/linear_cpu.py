@@ -22,25 +22,69 @@ BLOCK_ROWS = 8 * TILE_ROWS
 
 class PackedWeight:
     def __init__(self, weight: torch.Tensor, bias: torch.Tensor | None) -> None:
-        self._outputs, inputs = weight.shape
+        self._outputs = len(weight)
         padding = -self._outputs % LANES
         bits = (pad(weight, (0, 0, 0, padding)) if padding else weight).numpy().view(np.uint32)
-        narrow = not np.bitwise_or.reduce(bits, axis=None) & 0xFFFF
-        shape = (len(bits) // LANES, inputs, LANES // 2 if narrow else LANES)
-        panels = torch.empty(shape, dtype=torch.uint32).numpy()  # torch aligns to a cache line
-        _pack(bits, panels)
-        self._panels = panels if narrow else panels.view(np.float32)
+        self._panels = _packed(bits, _is_narrow(bits))
         self._bias = np.zeros(len(bits), np.float32) if bias is None else pad(bias, (0, padding)).numpy()
 
     @property
     def nbytes(self) -> int:
         return self._panels.nbytes
 
+    @property
+    def bias(self) -> torch.Tensor:
+        """A view, which may be written."""
+        return torch.from_numpy(self._bias[: self._outputs])
+
+    def __getitem__(self, rows: slice) -> torch.Tensor:
+        start, stop, _ = rows.indices(self._outputs)
+        bits = _unpacked(self._panels[start // LANES : -(-stop // LANES)])
+        return torch.from_numpy(bits.view(np.float32)[start % LANES :][: stop - start])
+
+    def __setitem__(self, rows: slice, values: torch.Tensor) -> None:
+        """Leaves the matrix packed as it would be if it had been made with these values."""
+        start, stop, _ = rows.indices(self._outputs)
+        panels = slice(start // LANES, -(-stop // LANES))
+        bits = values.float().contiguous().numpy().view(np.uint32)
+        if start % LANES or stop % LANES:
+            own, bits = bits, _unpacked(self._panels[panels])
+            bits[start % LANES :][: len(own)] = own
+        narrow, was_narrow = _is_narrow(bits), self._panels.dtype == np.uint32
+        if was_narrow and not narrow:
+            self._panels = _packed(_unpacked(self._panels), narrow=False)
+        _pack(bits, self._panels[panels].view(np.uint32))
+        if narrow and not was_narrow and _is_narrow(self._panels.view(np.uint32)):
+            self._panels = _packed(_unpacked(self._panels), narrow=True)
+
     def multiply(self, x: torch.Tensor) -> torch.Tensor:
         rows = x.contiguous().numpy()
         out = np.empty((len(rows), len(self._bias)), np.float32)
         _multiply(rows, self._panels, self._bias, out, torch.get_num_threads())
         return torch.from_numpy(out if len(self._bias) == self._outputs else out[:, : self._outputs].copy())
+
+
+def _is_narrow(bits: Array) -> bool:
+    return not np.bitwise_or.reduce(bits, axis=None) & 0xFFFF
+
+
+def _packed(bits: Array, narrow: bool) -> Array:
+    shape = (len(bits) // LANES, bits.shape[1], LANES // 2 if narrow else LANES)
+    panels = torch.empty(shape, dtype=torch.uint32).numpy()  # torch aligns to a cache line
+    _pack(bits, panels)
+    return panels if narrow else panels.view(np.float32)
+
+
+def _unpacked(panels: Array) -> Array:
+    """A copy: [outputs, in] words."""
+    words = panels.view(np.uint32).transpose(0, 2, 1)
+    bits = np.empty((len(panels), LANES, panels.shape[1]), np.uint32)
+    if words.shape[1] == LANES:
+        bits[:] = words
+    else:
+        np.left_shift(words, 16, out=bits[:, : LANES // 2])
+        np.bitwise_and(words, 0xFFFF0000, out=bits[:, LANES // 2 :])
+    return bits.reshape(-1, panels.shape[1])
 
 
 @kernel("void(u4[:, ::1], u4[:, :, ::1])")

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
-from torch.nn.functional import gelu, layer_norm, pad
+from torch.nn.functional import gelu, layer_norm
 
 from baton.kernels.encoder_attention import MAX_HEAD_DIM, Packing, encoder_attention
 from baton.kernels.linear import Linear
@@ -119,8 +119,7 @@ class Bert:
         if config.head:
             self.pooler = _linear(weights, exact, config.head[0])
             weight, bias = (weights.load(f"{config.head[1]}.{kind}") for kind in ("weight", "bias"))
-            spare = -config.labels % LABEL_MULTIPLE
-            self.classifier = dense_linear(weights, pad(weight, (0, 0, 0, spare)), pad(bias, (0, spare)), exact)
+            self.classifier = dense_linear(weights, weight, bias, exact, spare_rows=-config.labels % LABEL_MULTIPLE)
         # A step reads only its own tokens' rows of the tables.
         self.weight_bytes = weights.size_bytes - weights.spared_bytes - sum(table.nbytes for table in self.tables)
 

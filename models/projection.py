@@ -3,6 +3,7 @@
 from typing import Protocol
 
 from torch import Tensor
+from torch.nn.functional import pad
 
 from baton.kernels import fp8
 from baton.kernels.activation import silu_and_mul
@@ -63,15 +64,22 @@ def load_projection(weights: Weights, prefix: str, names: tuple[str, ...], exact
     quantised = weights.load_fp8(*tensors)
     bias = weights.load(*biases) if biases[0] in weights else None
     try:
-        return Fp8Projection(fp8.Fp8Linear(quantised, bias, weights.dtype, exact))
+        linear = fp8.Fp8Linear(quantised, bias, weights.dtype, exact)
     except ValueError as error:
         raise ModelError(f"cannot serve {prefix} in FP8: {error}") from error
+    weights.moved(quantised.values, linear.values)
+    return Fp8Projection(linear)
 
 
-def dense_linear(weights: Weights, weight: Tensor, bias: Tensor | None, exact: bool) -> Linear:
+def dense_linear(weights: Weights, weight: Tensor, bias: Tensor | None, exact: bool, spare_rows: int = 0) -> Linear:
+    """A layer of tensors that `weights` has loaded, with `spare_rows` more outputs that are zero."""
+    rows = pad(weight, (0, 0, 0, spare_rows)) if spare_rows else weight
     try:
-        linear = Linear(weight, bias, exact)
+        linear = Linear(rows, pad(bias, (0, spare_rows)) if spare_rows and bias is not None else bias, exact)
     except ValueError as error:  # an exact layer tests itself on this device
         raise ModelError(f"cannot keep --deterministic: {error}") from error
-    weights.spared_bytes += weight.nbytes - linear.weight_bytes
+    weights.spared_bytes += rows.nbytes - linear.weight_bytes
+    weights.moved(weight, linear.weight)
+    if bias is not None and linear.bias is not None:
+        weights.moved(bias, linear.bias)
     return linear

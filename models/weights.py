@@ -3,7 +3,8 @@
 import hashlib
 import math
 import zlib
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
+from itertools import accumulate
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -12,6 +13,7 @@ from safetensors import SafetensorError, safe_open
 
 from baton.kernels.fp8 import FP8, Quantised, quantise
 from baton.models.config import ModelError, read_json_object
+from baton.models.places import Place, Rows, scale_of
 
 Shapes = Mapping[str, tuple[int, ...]]
 # From a tensor's name in a file to the model's name for it, or to None if the model has no use for it.
@@ -36,7 +38,7 @@ class Checkpoint:
         self.folder = folder
         self._files: dict[str, Any] = {}
         self._stored_names: dict[str, str] = {}
-        for path in _weight_files(folder):
+        for path in weight_files(folder):
             try:
                 file = safe_open(path, framework="pt")
             except FileNotFoundError as error:
@@ -47,20 +49,20 @@ class Checkpoint:
             stored = [name for name in file.keys() if not name.endswith("rotary_emb.inv_freq")]  # noqa: SIM118
             names = {ours: name for name in stored if (ours := rename(name))}
             if repeated := names.keys() & self._files.keys():
-                raise ModelError(f"{path} repeats {_listed(repeated)} of another file")
+                raise ModelError(f"{path} repeats {listed(repeated)} of another file")
             self._stored_names |= names
             self._files |= dict.fromkeys(names, file)
         self.fp8 = frozenset(name for name in filter(is_projection, self._files) if self._dtype(name) == "F8_E4M3")
 
     def check(self, shapes: Shapes) -> None:
         """Refuses a checkpoint that does not hold exactly these tensors."""
-        scales = {f"{name}_scale": name for name in self.fp8 & shapes.keys()}
+        scales = {scale_of(name): name for name in self.fp8 & shapes.keys()}
         if missing := (shapes.keys() | scales.keys()) - self._files.keys():
-            raise ModelError(f"the weights in {self.folder} lack {_listed(missing)}")
+            raise ModelError(f"the weights in {self.folder} lack {listed(missing)}")
         # Inputs always get a scale for each token, which replaces a calibrated one for all of them.
         input_scales = {name.removesuffix("weight") + "input_scale" for name in self.fp8}
         if unexpected := self._files.keys() - shapes.keys() - scales.keys() - input_scales:
-            raise ModelError(f"the weights in {self.folder} hold {_listed(unexpected)}, unexpected for this config")
+            raise ModelError(f"the weights in {self.folder} hold {listed(unexpected)}, unexpected for this config")
         for name, shape in shapes.items():
             if name not in self.fp8 and self._dtype(name) not in _FLOAT_TYPES:
                 raise ModelError(f"tensor {name!r} is {self._dtype(name)}; only F8_E4M3 projections may be quantised")
@@ -86,7 +88,7 @@ class Checkpoint:
     def stored_fp8(self, name: str) -> Quantised | None:
         if name not in self.fp8:
             return None
-        return Quantised(self._read(name), self._read(f"{name}_scale").view(-1, 1))
+        return Quantised(self._read(name), self._read(scale_of(name)).view(-1, 1))
 
     def _dtype(self, name: str) -> str:
         return self._files[name].get_slice(self._stored_names[name]).get_dtype()
@@ -115,7 +117,10 @@ class RandomWeights:
 
 
 class Weights:
-    """Hands a model its tensors, keeping a digest of them and reporting progress. `fp8` names the quantised ones."""
+    """Hands a model its tensors, keeping their places and a digest of them, and reporting progress.
+
+    `fp8` names the quantised ones. `tied` has the names that are not loaded, each with the one that stands in for it.
+    """
 
     def __init__(
         self,
@@ -125,10 +130,13 @@ class Weights:
         device: torch.device,
         progress: Callable[[str], None],
         fp8: frozenset[str] = frozenset(),
+        tied: Mapping[str, str] | None = None,
     ) -> None:
         self.device = device
         self.dtype = dtype
         self.fp8 = fp8
+        self.tied = dict(tied or {})
+        self.places: dict[str, Place] = {}
         fp8_itemsize = FP8.itemsize if device.type == "cuda" else torch.float32.itemsize  # a CPU widens them
         self._bytes = {
             name: math.prod(shape) * (fp8_itemsize if name in fp8 else dtype.itemsize) for name, shape in shapes.items()
@@ -151,6 +159,7 @@ class Weights:
         joined = torch.empty(sum(rows), *self._shapes[names[0]][1:], dtype=self.dtype, device=self.device)
         for name, part in zip(names, joined.split(rows), strict=True):
             self._source.fill(name, part)
+        self._place(names, rows, joined)
         self._record(names, joined)
         return joined
 
@@ -167,8 +176,20 @@ class Weights:
                 part = quantise(wide)
             own_values.copy_(part.values)
             own_scales.copy_(part.scales)
+        self._place(names, rows, values)
+        self._place(map(scale_of, names), rows, scales)
         self._record(names, values, scales)
         return Quantised(values, scales)
+
+    def moved(self, loaded: torch.Tensor, home: Rows) -> None:
+        """A layer keeps `home` in place of a tensor that it was handed. A tied tensor is still in use elsewhere."""
+        for name, place in self.places.items():
+            if place.homes[0] is loaded and home is not loaded:
+                place.homes = [*place.homes, home] if name in self.tied.values() else [home]
+
+    def _place(self, names: Iterable[str], rows: list[int], joined: torch.Tensor) -> None:
+        for name, count, first_row in zip(names, rows, accumulate(rows, initial=0), strict=False):
+            self.places[name] = Place((count, *joined.shape[1:]), joined.dtype, [joined], first_row)
 
     def _record(self, names: tuple[str, ...], *tensors: torch.Tensor) -> None:
         for tensor in tensors:
@@ -198,13 +219,14 @@ def open_weights(
     """
     projections = frozenset(filter(is_projection, shapes) if fp8 else ())
     if folder is None:
-        return Weights(RandomWeights(), shapes, dtype, device, progress, projections)
+        return Weights(RandomWeights(), shapes, dtype, device, progress, projections, tied)
     checkpoint = Checkpoint(folder, rename)
     # Like Transformers, trust a tensor that was trained apart over a config that calls it tied.
     untied = {name: shapes[original] for name, original in tied.items() if checkpoint.differs(name, original)}
     shapes = {**shapes, **untied}
     checkpoint.check(shapes)
-    return Weights(checkpoint, shapes, dtype, device, progress, checkpoint.fp8 or projections)
+    tied = {name: original for name, original in tied.items() if name not in untied}
+    return Weights(checkpoint, shapes, dtype, device, progress, checkpoint.fp8 or projections, tied)
 
 
 def is_projection(name: str) -> bool:
@@ -217,7 +239,7 @@ def _row_sums(tensor: torch.Tensor) -> bytes:
     return bits.sum(dim=1, dtype=bits.dtype).cpu().numpy().tobytes()
 
 
-def _weight_files(folder: Path) -> list[Path]:
+def weight_files(folder: Path) -> list[Path]:
     """The files that Transformers would read. Others, such as Mistral's consolidated copy, are left alone."""
     if (folder / _FILE).is_file():
         return [folder / _FILE]
@@ -229,5 +251,5 @@ def _weight_files(folder: Path) -> list[Path]:
     return [folder / name for name in sorted(set(files.values()))]
 
 
-def _listed(names: Collection[str]) -> str:
+def listed(names: Collection[str]) -> str:
     return f"tensor {min(names)!r}" + (f" and {len(names) - 1} more" if len(names) > 1 else "")
