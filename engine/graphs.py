@@ -3,9 +3,11 @@
 from array import array
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 import torch
 
+from baton.engine.adapters import Adapters
 from baton.engine.core.plan import Plan, Span
 from baton.kernels.attention_work import MOST_PADDED_CHUNKS
 from baton.kernels.batch import Batch, BatchBuilder
@@ -34,31 +36,41 @@ class StepGraphs:
     """`forward` maps a batch, whose `extra` starts with its token ids, to hidden states.
 
     Decode steps, in which every row samples, have graphs of their own that launch no prefill kernel. The output head
-    stays outside the graphs. It is one launch, and each graph would keep its own rows of logits.
+    stays outside the graphs. It is one launch, and each graph would keep its own rows of logits. Steps with
+    adapters have a second set of graphs, so that the others launch nothing for them.
     """
 
     def __init__(
-        self, forward: Callable[[Batch], torch.Tensor], builder: BatchBuilder, max_rows: int, max_tokens: int
+        self,
+        forward: Callable[[Batch], torch.Tensor],
+        builder: BatchBuilder,
+        max_rows: int,
+        max_tokens: int,
+        adapters: Adapters | None = None,
     ) -> None:
         self._builder = builder
+        self._adapters = adapters
         self._sizes = {
             False: bucket_sizes(max_rows),
             True: mixed_bucket_sizes(max_tokens) if builder.graph_tokens else [],
         }
-        self._graphs: dict[tuple[int, bool], tuple[torch.cuda.CUDAGraph, torch.Tensor]] = {}
-        buckets = [(size, mixed) for mixed, sizes in self._sizes.items() for size in sizes]
+        self._graphs: dict[tuple[int, bool, bool], tuple[torch.cuda.CUDAGraph, torch.Tensor]] = {}
+        kinds = (False, True) if adapters else (False,)
+        buckets = [(size, mixed, kind) for mixed, sizes in self._sizes.items() for size in sizes for kind in kinds]
         memory_pool, stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
         stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(stream):
             # Largest first, so that the others fit in the memory that it leaves.
-            for size, mixed in sorted(buckets, reverse=True):
+            for size, mixed, adapted in sorted(buckets, reverse=True):
                 batch = self._padded([], array("i"), array("i"), size, mixed)
+                if adapters and adapted:
+                    batch = replace(batch, lora=adapters.prepare([], size).work)
                 forward(batch)  # kernels cannot be compiled, nor cuBLAS set up, during a capture
                 graph = torch.cuda.CUDAGraph()
                 # torch.cuda.graph() would synchronise and empty the allocator's cache for every size.
                 graph.capture_begin(pool=memory_pool, capture_error_mode="thread_local")
                 try:
-                    self._graphs[size, mixed] = graph, forward(batch)
+                    self._graphs[size, mixed, adapted] = graph, forward(batch)
                 finally:
                     graph.capture_end()
         stream.synchronize()
@@ -77,7 +89,9 @@ class StepGraphs:
         size = sizes[bisect_left(sizes, len(plan.token_ids))]
         rows = plan.sampling_rows() if plan.mixed else array("i")
         batch = self._padded(plan.spans, plan.token_ids, rows, size, plan.mixed)  # fills the buffer that graphs read
-        graph, hidden = self._graphs[size, plan.mixed]
+        if self._adapters and plan.adapted:
+            self._adapters.prepare(plan.spans, size).page_in()
+        graph, hidden = self._graphs[size, plan.mixed, plan.adapted]
         graph.replay()
         return hidden.index_select(0, batch.extra[size : size + len(rows)]) if plan.mixed else hidden[: len(plan.spans)]
 

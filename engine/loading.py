@@ -13,6 +13,7 @@ from baton.cluster.errors import StartError
 from baton.cluster.machine import host_memory_bytes, usable_cores
 from baton.cluster.model_files import read_overrides
 from baton.cluster.settings import Settings
+from baton.engine.adapters import Adapters, adapter_layout, refuse_adapters, slot_bytes
 from baton.engine.attention_choice import attention_libraries, chosen_backends
 from baton.engine.core.plan import Runner
 from baton.engine.device import pick_device, pick_dtype
@@ -64,11 +65,14 @@ class LoadedModel:
     on_step_thread: Callable[[Callable[[], None]], None] = lambda work: work()
     # On a GPU only.
     loan: GpuLoan | None = None
+    # With --enable-lora. It starts empty.
+    adapters: Adapters | None = None
 
 
 class Forecast(NamedTuple):
     """What a node would take of its device."""
 
+    # With the adapters' slots.
     weight_bytes: int
     pool_bytes: int
     kv_tokens: int
@@ -128,8 +132,10 @@ def forecast(settings: Settings, weight_bytes: int) -> Forecast:
     device = pick_device(settings.device)
     _check_weights_fit(weight_bytes, dtype := pick_dtype(settings.dtype, device), device)
     if is_encoder(_config(settings)):
+        refuse_adapters(settings, "an encoder")
         return Forecast(weight_bytes, 0, 0, 0)
     architecture = architecture_of(settings)
+    weight_bytes += _slots_that_fit(settings, architecture, weight_bytes, dtype, device)
     context_length = _context_length(settings, architecture.max_positions, settings.is_embedding)
     memory = _memory(device, weight_bytes, _step_bytes(settings, architecture, context_length, dtype, device))
     if memory.on_gpu:  # where the weights are not yet
@@ -151,15 +157,18 @@ def _load(settings: Settings, allocate_pool: AllocatePool, progress: Callable[[s
     pool_dtype = _pool_dtype(settings, dtype)
     _check_fp8(weights, pool_dtype)
     _check_weights_fit(weights.size_bytes, dtype, device)
+    static_bytes = weights.size_bytes + _slots_that_fit(settings, architecture, weights.size_bytes, dtype, device)
     model = architecture.build(weights, context_length, settings.deterministic)
+    layout, graph_rows = adapter_layout(settings, architecture, dtype, device), max(max_rows, builder.graph_tokens)
+    adapters = layout and Adapters(layout, architecture.tensor_name, settings.max_loras_per_batch, graph_rows)
 
-    memory = _memory(device, weights.size_bytes, _step_bytes(settings, architecture, context_length, dtype, device))
+    memory = _memory(device, static_bytes, _step_bytes(settings, architecture, context_length, dtype, device))
     sizer = _pool_sizer(settings, architecture, context_length, dtype)
     pages = sizer.pages(memory, settings.kv_tokens, settings.mem_fraction_static)
     progress(f"allocating a KV pool of {pages * settings.page_size:,} tokens ({gibibytes(pages * sizer.page_bytes)})")
     pool = allocate_pool((architecture.layers, pages, *_page_shape(settings, architecture)), pool_dtype, device)
 
-    stepper = Stepper(model, pool, builder, Sampler(architecture.vocab_size, device), max_rows)
+    stepper = Stepper(model, pool, builder, Sampler(architecture.vocab_size, device), max_rows, adapters)
     progress("compiling kernels and capturing CUDA graphs" if pool.is_cuda else "warming up")
     runner = GpuRunner(stepper, context_length, max_tokens) if pool.is_cuda else CpuRunner(stepper, threads)
     return LoadedModel(
@@ -174,13 +183,15 @@ def _load(settings: Settings, allocate_pool: AllocatePool, progress: Callable[[s
         number_format=_number_format(weights, pool_dtype),
         stepper=stepper,
         hidden_size=architecture.hidden_size,
-        loan=GpuLoan(pool, (model, weights), runner) if isinstance(runner, GpuRunner) else None,
+        adapters=adapters,
+        loan=GpuLoan(pool, (model, weights, adapters), runner) if isinstance(runner, GpuRunner) else None,
         on_step_thread=runner.on_step_thread,
     )
 
 
 def _load_encoder(settings: Settings, allocate_pool: AllocatePool, progress: Callable[[str], None]) -> LoadedModel:
     config = read_encoder(_config(settings))
+    refuse_adapters(settings, "an encoder")
     context_length = _context_length(settings, config.max_positions, is_embedding=True)
     device, dtype, threads = _prepare_device(settings)
     check_encoder_flags(settings, device, context_length)
@@ -352,6 +363,19 @@ def _check_weights_fit(size_bytes: int, dtype: torch.dtype, device: torch.device
             f"out of memory: the weights need {gibibytes(size_bytes)} in {dtype}, but "
             f"{device} has {gibibytes(room_bytes)} free"
         )
+
+
+def _slots_that_fit(
+    settings: Settings, architecture: Architecture, weight_bytes: int, dtype: torch.dtype, device: torch.device
+) -> int:
+    """The bytes of the adapters' slots. Call it before the weights are on the device."""
+    size_bytes = slot_bytes(adapter_layout(settings, architecture, dtype, device), settings.max_loras_per_batch)
+    if size_bytes and size_bytes > (room_bytes := _memory(device, 0, 0).free_bytes - weight_bytes):
+        raise StartError(
+            f"out of memory: the adapters' slots need {gibibytes(size_bytes)}, but the weights leave "
+            f"{gibibytes(room_bytes)}; lower --max-loras-per-batch or --max-lora-rank, or name --lora-target-modules"
+        )
+    return size_bytes
 
 
 def _memory(device: torch.device, weight_bytes: int, step_bytes: int) -> Memory:

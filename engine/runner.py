@@ -3,6 +3,7 @@
 from array import array
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
@@ -10,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from baton.engine.adapters import BLANK, Adapters, StepAdapters
 from baton.engine.core.plan import Plan, Sampled, Span
 from baton.engine.core.sequence import Sequence
 from baton.engine.graphs import StepGraphs
@@ -37,12 +39,21 @@ class Forward(NamedTuple):
 class Stepper:
     """The parts of a step that are the same on every device."""
 
-    def __init__(self, model: Model, pool: Tensor, builder: BatchBuilder, sampler: Sampler, max_rows: int) -> None:
+    def __init__(
+        self,
+        model: Model,
+        pool: Tensor,
+        builder: BatchBuilder,
+        sampler: Sampler,
+        max_rows: int,
+        adapters: Adapters | None = None,
+    ) -> None:
         self.model = model
         self.pool = pool
         self.builder = builder
         self.sampler = sampler
         self.max_rows = max_rows
+        self.adapters = adapters
         self.dump: TensorDump | None = None
         self._readouts = Readouts(self.head, sampler)
         # The tokens that the previous step sampled, at an address that graphs can keep.
@@ -56,6 +67,10 @@ class Stepper:
     def pack(self, plan: Plan) -> Batch:
         """Copies all that the forward pass needs. `extra` holds the token ids, then the rows that sample."""
         return self.builder.build(plan.spans, plan.token_ids + plan.sampling_rows())
+
+    def pack_adapters(self, plan: Plan) -> StepAdapters | None:
+        assert self.adapters or not plan.adapted, "a node takes only jobs whose adapter it has"
+        return self.adapters.prepare(plan.spans) if self.adapters and plan.adapted else None
 
     def hidden(
         self,
@@ -71,12 +86,18 @@ class Stepper:
         if tap:
             tap("input_ids", ids)
             tap("positions", batch.positions)
-        return self.model.forward(
-            ids, batch, self.pool, (lambda layer: stored(layer + 1)) if stored else None, rows, given, tap
-        )
+        after_layer = (lambda layer: stored(layer + 1)) if stored else None
+        if batch.lora and rows is not None:  # the tiles name the batch's rows, in the last layer too
+            return self.model.forward(ids, batch, self.pool, after_layer, None, given, tap).index_select(0, rows)
+        return self.model.forward(ids, batch, self.pool, after_layer, rows, given, tap)
 
     @torch.inference_mode()
-    def forward(self, plan: Plan, batch: Batch, stored: Stored | None = None) -> Forward:
+    def forward(
+        self, plan: Plan, batch: Batch, stored: Stored | None = None, adapters: StepAdapters | None = None
+    ) -> Forward:
+        if adapters:
+            adapters.page_in()
+            batch = replace(batch, lora=adapters.work)
         rows = batch.extra[len(batch.positions) :]
         given = [(row, _embeddings(span).to(self.pool.device, non_blocking=True)) for row, span in plan.embedded]
         if not (plan.readings or self.dumping):
@@ -144,10 +165,10 @@ class GpuRunner:
     def _capture_and_warm_up(self) -> None:
         stepper, context_length, max_tokens = self._stepper, self._context_length, self._max_tokens
         with torch.inference_mode():
-            self._graphs = StepGraphs(stepper.hidden, stepper.builder, stepper.max_rows, max_tokens)
+            self._graphs = StepGraphs(stepper.hidden, stepper.builder, stepper.max_rows, max_tokens, stepper.adapters)
         torch.cuda.empty_cache()  # what the capture's stream cached is of no use to this one
         stepper.sampler.warm_up(stepper.builder.dtype)
-        for plan in warm_up_plans(context_length, max_tokens, stepper.max_rows):
+        for plan in warm_up_plans(context_length, max_tokens, stepper.max_rows, stepper.adapters is not None):
             self.forward(plan)
             self.sample(plan)()
 
@@ -169,7 +190,8 @@ class GpuRunner:
                 stored(len(self._stepper.pool))
             self._forward = self._stepper.conclude(plan, hidden)
         else:
-            self._forward = self._stepper.forward(plan, self._stepper.pack(plan), stored)
+            stepper = self._stepper
+            self._forward = stepper.forward(plan, stepper.pack(plan), stored, stepper.pack_adapters(plan))
 
     def sample(self, plan: Plan) -> Callable[[], list[Sampled]]:
         forward, self._forward = self._forward, None
@@ -188,12 +210,13 @@ class CpuRunner:
         self._forward: Future[Forward] | None = None
         # The count of compute threads is a setting of the thread that launches the work.
         self._worker = ThreadPoolExecutor(1, "baton-step", initializer=torch.set_num_threads, initargs=(threads,))
-        plan = _blank_plan([(0, 1)])
+        plan = _blank_plan([(0, 1)], adapted=stepper.adapters is not None)
         self.forward(plan)
         self.sample(plan)()
 
     def forward(self, plan: Plan) -> None:
-        self._forward = self._worker.submit(self._stepper.forward, plan, self._stepper.pack(plan), plan.stored)
+        batch, adapters = self._stepper.pack(plan), self._stepper.pack_adapters(plan)
+        self._forward = self._worker.submit(self._stepper.forward, plan, batch, plan.stored, adapters)
 
     def sample(self, plan: Plan) -> Callable[[], list[Sampled]]:
         forward, self._forward, spans = self._forward, None, list(plan.sampling)
@@ -205,13 +228,15 @@ class CpuRunner:
         self._worker.submit(work).result()
 
 
-def warm_up_plans(context_length: int, max_tokens: int, max_rows: int) -> Iterator[Plan]:
+def warm_up_plans(context_length: int, max_tokens: int, max_rows: int, adapters: bool = False) -> Iterator[Plan]:
     """Steps of every kind, up to the largest, so that no request compiles a kernel or finds memory short."""
     longest = min(context_length, 4096)
     decode = (longest - 1, longest)
     for tokens in _halvings(max_tokens):
         chunks = [(0, min(longest, tokens - start)) for start in range(0, tokens, longest)][:max_rows]
         yield _blank_plan(chunks)
+        if adapters:
+            yield _blank_plan(chunks, adapted=True)
     for rows in _halvings(max_rows):
         yield _blank_plan([decode] * rows)
     chunk = (longest - min(longest, max_tokens - 1, 128), longest)
@@ -225,8 +250,9 @@ def _halvings(size: int) -> list[int]:
     return [size >> shift for shift in range(size.bit_length())]
 
 
-def _blank_plan(ranges: list[tuple[int, int]], samples: bool = True) -> Plan:
+def _blank_plan(ranges: list[tuple[int, int]], samples: bool = True, adapted: bool = False) -> Plan:
     """Computes nonsense into page 0, which no request holds yet. Its first owner writes each position before use."""
-    sequence = Sequence(Job(tokens=[0], prompt_length=1), now=0)
+    sequence = Sequence(Job(tokens=[0], prompt_length=1, adapter=BLANK if adapted else ""), now=0)
     spans = [Span(sequence, start, end, array("i", [0]) * end, samples) for start, end in ranges]
-    return Plan(spans, array("i", [0]) * sum(end - start for start, end in ranges), spans if samples else [])
+    token_ids = array("i", [0]) * sum(end - start for start, end in ranges)
+    return Plan(spans, token_ids, spans if samples else [], adapted=adapted)

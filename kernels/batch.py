@@ -14,6 +14,7 @@ import torch
 
 from baton.kernels.attention_cpu import CpuWork
 from baton.kernels.attention_work import MOST_PADDED_CHUNKS, Geometry, GpuWork, Ints, Spans, WorkPlanner, ranks
+from baton.kernels.lora import LoraWork
 
 MAX_EXTRA_PER_ROW = 8
 
@@ -53,6 +54,8 @@ class Batch:
     geometry: Geometry
     work: CpuWork | GpuWork
     shares: tuple[Share, ...] = ()
+    # None if no row has an adapter.
+    lora: LoraWork | None = None
 
 
 class BatchBuilder:

@@ -9,13 +9,21 @@ from torch import Tensor
 
 from baton.kernels.attention import attention
 from baton.kernels.batch import Batch
+from baton.kernels.lora import LoraWork
 from baton.kernels.norm import rms_norm
 from baton.kernels.rope import rope_and_store, rope_table
 from baton.models.config import ModelError
+from baton.models.lora_projection import adapted
 from baton.models.projection import dense_linear, load_projection
 from baton.models.weights import Shapes, Weights
 
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
+JOINED_PROJECTIONS = (
+    ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"),
+    ("self_attn.o_proj",),
+    ("mlp.gate_proj", "mlp.up_proj"),
+    ("mlp.down_proj",),
+)
 
 
 @dataclass(frozen=True)
@@ -72,6 +80,10 @@ class DecoderConfig:
         shapes = {f"model.layers.{i}.{name}": shape for i in range(self.layers) for name, shape in layer.items()}
         shapes |= dict.fromkeys([EMBEDDING] if self.tied else [EMBEDDING, HEAD], (self.vocab_size, hidden))
         return shapes | {"model.norm.weight": (hidden,)}
+
+    def joined_projections(self) -> list[tuple[str, ...]]:
+        prefixes = (f"model.layers.{layer}" for layer in range(self.layers))
+        return [tuple(f"{prefix}.{name}" for name in names) for prefix in prefixes for names in JOINED_PROJECTIONS]
 
     def tied_tensors(self) -> dict[str, str]:
         return {HEAD: EMBEDDING} if self.tied else {}
@@ -131,7 +143,7 @@ class Decoder:
                 x, residual = x.index_select(0, rows), residual.index_select(0, rows)
                 if not len(rows):
                     return residual
-            x, residual = block.mix(x, residual)
+            x, residual = block.mix(x, residual, batch.lora)
             if tap:
                 tap(f"model.layers.{layer}", x + residual)
         return rms_norm(x, residual, self.norm, self.eps)[0]
@@ -151,16 +163,19 @@ class Block:
         self.mlp_norm = weights.load(f"{prefix}.post_attention_layernorm.weight")
         self.gate_up = load_projection(weights, f"{prefix}.mlp", ("gate_proj", "up_proj"), exact)
         self.down = load_projection(weights, f"{prefix}.mlp", ("down_proj",), exact)
+        self.names = [f"{prefix}.{names[0]}" for names in JOINED_PROJECTIONS]
 
     def store(self, x: Tensor, residual: Tensor | None, batch: Batch, cache: Tensor) -> tuple[Tensor, Tensor]:
         """The part before attention. Returns the queries and the residual."""
-        qkv, residual = self.attention.qkv.of_norm(x, residual, self.attention_norm, self.eps)
+        project = adapted(self.attention.qkv, self.names[0], batch.lora)
+        qkv, residual = project.of_norm(x, residual, self.attention_norm, self.eps)
         return self.attention.store(qkv, batch, cache), residual
 
-    def mix(self, attended: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:
+    def mix(self, attended: Tensor, residual: Tensor, lora: LoraWork | None = None) -> tuple[Tensor, Tensor]:
         """The part after attention, which takes each row by itself."""
-        gate_up, residual = self.gate_up.of_norm(self.attention.output(attended), residual, self.mlp_norm, self.eps)
-        return self.down.of_gate(gate_up), residual
+        x = adapted(self.attention.output, self.names[1], lora)(attended)
+        gate_up, residual = adapted(self.gate_up, self.names[2], lora).of_norm(x, residual, self.mlp_norm, self.eps)
+        return adapted(self.down, self.names[3], lora).of_gate(gate_up), residual
 
 
 class Attention:

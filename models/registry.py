@@ -29,7 +29,7 @@ class Model(Protocol):
 
         `stored(layer)` is called as soon as the write of that layer's KV is queued. Each of `given` is a first
         row, and the embeddings that replace the tokens' own from there on. `tap` is shown each layer's name and
-        output, which may be overwritten once it returns.
+        output, which may be overwritten once it returns. A batch with adapters takes no `rows`.
         """
 
     def logits(self, hidden: torch.Tensor) -> torch.Tensor:
@@ -61,6 +61,9 @@ class Architecture(Protocol):
 
     def tensor_shapes(self) -> Shapes:
         """Every tensor of a checkpoint."""
+
+    def joined_projections(self) -> list[tuple[str, ...]]:
+        """What adapters may change: for each product, the projections whose outputs it puts side by side."""
 
     def tied_tensors(self) -> dict[str, str]:
         """Tensors that a checkpoint may hold besides, each with the one that otherwise stands in for it."""

@@ -35,6 +35,8 @@ class Plan:
     embedded: list[tuple[int, Span]] = field(default_factory=list)
     # Where in `sampling` the spans are that report their hidden state.
     hidden_rows: list[int] = field(default_factory=list)
+    # Whether any span's sequence has an adapter.
+    adapted: bool = False
 
     # These are not for the runner.
     number: int = 0

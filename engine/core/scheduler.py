@@ -15,6 +15,7 @@ from collections.abc import Callable, Iterator
 from operator import attrgetter
 
 from baton.cluster.page_keys import extend_keys, model_of
+from baton.engine.core.adapter_slots import AdapterSlots
 from baton.engine.core.fetch import Fetches
 from baton.engine.core.pacing import Budget, Pacer
 from baton.engine.core.page_pool import PagePool
@@ -28,7 +29,13 @@ _rank = attrgetter("rank")
 
 class Scheduler:
     def __init__(
-        self, pool: PagePool, chunk_tokens: int, max_running: int, pacer: Pacer | None = None, causal: bool = True
+        self,
+        pool: PagePool,
+        chunk_tokens: int,
+        max_running: int,
+        pacer: Pacer | None = None,
+        causal: bool = True,
+        slots: AdapterSlots | None = None,
     ) -> None:
         """Unless the model is `causal`, each token depends on all the others, so no prompt is cut or cached."""
         self._causal = causal
@@ -39,6 +46,9 @@ class Scheduler:
         self.chunk_tokens = chunk_tokens
         self.max_running = max_running
         self.pacer = pacer
+        # While it is set, plans compute nothing and admit nobody. Sequences keep their pages.
+        self.paused = False
+        self._slots = slots or AdapterSlots(max_running)
         self._waiting: list[Sequence] = []
         self._admitted: list[Sequence] = []
         # The deadline and attempt of each sequence that has one, soonest first.
@@ -48,6 +58,8 @@ class Scheduler:
         self._planned_at = 0.0
         self._planned_step = 0
         self._committed_step = 0
+        # The last step of those whose sequences `retract_all` took.
+        self._retracted_step = 0
         self._waiting_tokens = 0
         self._prompt_tokens_computed = 0
         self._prompts_computed = 0
@@ -76,6 +88,11 @@ class Scheduler:
                 self.pool.cache.keep(sequence.session, self.pool.cache.match(sequence.page_keys))
             if sequence.deadline < math.inf:
                 del self._deadlines[bisect_left(self._deadlines, (sequence.deadline, attempt))]
+
+    def retract_all(self) -> list[Sequence]:
+        """Every admitted sequence gives up its pages and waits again. Returns those in a hand-off, which have ended."""
+        self._retracted_step = max((sequence.last_step for sequence in self._admitted), default=self._retracted_step)
+        return [sequence for sequence in list(self._admitted) if self._displace(sequence)]
 
     def close_sessions(self, closed: Callable[[SessionKey], bool]) -> None:
         for sequence in self.sequences.values():
@@ -108,17 +125,21 @@ class Scheduler:
         for fetch, page_count in fetched:
             fetch.sequence.computed += page_count * self.pool.page_size
             self._publish(fetch.sequence)
-        short_of_pages = not self._grow_running()
+        # A retracted sequence can start again only once the token that is on its way has come.
+        idle = self.paused or self._committed_step < self._retracted_step
+        short_of_pages = not (idle or self._grow_running())
         # Pages that are about to come back may be enough, so displace nobody before they have.
         returning = self._retired or self.pool.returning or self.fetches.returning
-        victim = None if returning else self._victim(short_of_pages)
-        if victim:
-            self._displace(victim, plan)
+        victim = None if returning or idle else self._victim(short_of_pages)
+        if victim and self._displace(victim):  # one for each step at most, since the pages come back only at the next
+            plan.revoked = victim
         for fetch, _ in fetched:
             if fetch.sequence is not victim:
                 self._fetch_or_start(fetch.sequence, plan, first_source=fetch.source_index + 1)
-        for sequence in self.fetches.take_followers():
+        for sequence in self.fetches.take_followers() + self._slots.take_waiting():
             insort(self._waiting, sequence, key=_rank)
+        if idle:
+            return plan
 
         # The chunk budget goes by rank, to running and waiting sequences alike.
         tokens, waiting = self.chunk_tokens, self._waiting
@@ -163,7 +184,7 @@ class Scheduler:
             stream_tokens=sum(streams),
             tiers={name: TierLoad(hit_tokens=tokens) for name, tokens in self.fetches.hit_tokens.items()},
             running=len(self._admitted),
-            waiting=len(self._waiting) + len(self.fetches.followers),
+            waiting=len(self._waiting) + len(self.fetches.followers) + len(self._slots.waiting),
             queued_tokens=self._waiting_tokens + uncomputed,
             kv_pages=self.pool.counts(),
             prompt_tokens_computed=self._prompt_tokens_computed,
@@ -205,23 +226,25 @@ class Scheduler:
         outranks = first.job.priority > last.job.priority and first.rank < last.rank
         return last if outranks and self._room_for(first, self._spare_pages()) is None else None
 
-    def _displace(self, sequence: Sequence, plan: Plan) -> None:
-        """One for each step at most, since the pages come back only at the next."""
-        # A room holds pages too, so a sequence that has one must end rather than wait.
+    def _displace(self, sequence: Sequence) -> bool:
+        """Whether it has ended. A room holds pages too, so a sequence that has one must end rather than wait."""
         if sequence.status is Status.RESERVED or sequence.for_peer:
             self.end(sequence.attempt)
-            plan.revoked = sequence
-        else:
-            self._retractions += sequence.status is Status.RUNNING
-            sequence.retractions += sequence.status is Status.RUNNING
-            self._withdraw(sequence)
-            self._enqueue(sequence)
+            return True
+        self._retractions += sequence.status is Status.RUNNING
+        sequence.retractions += sequence.status is Status.RUNNING
+        self._withdraw(sequence)
+        self._enqueue(sequence)
+        return False
 
     def _admit_waiting(self, plan: Plan, budget: Budget, before: Sequence | None = None) -> None:
         """Stops at the first that does not fit, so that none is overtaken for ever."""
         spare_pages = self._spare_pages()
         while self._waiting and (before is None or self._waiting[0].rank < before.rank):
             sequence = self._waiting[0]
+            if sequence.adapter and self._slots.defer(sequence):
+                del self._waiting[0]
+                continue
             least_tokens = 0 if sequence.remote else 1 if self._causal else len(sequence.tokens)
             if budget.tokens < least_tokens or (hits := self._room_for(sequence, spare_pages)) is None:
                 break
@@ -230,6 +253,8 @@ class Scheduler:
                 continue
             self._withdraw(sequence)
             insort(self._admitted, sequence, key=_rank)
+            if sequence.adapter:
+                self._slots.hold(sequence.adapter)
             self.pool.retain(hits)
             # In order, so that a hand-off can copy neighbouring pages as one run.
             fresh = sorted(self.pool.allocate() for _ in range(self._pages_to_start(sequence) - len(hits)))
@@ -297,6 +322,8 @@ class Scheduler:
         else:
             plan.token_ids.append(~sequence.pending_row)
         plan.spans.append(span)
+        if sequence.adapter:
+            plan.adapted = True
         if span.samples:
             if sequence.reports_hidden_states:
                 plan.hidden_rows.append(len(plan.sampling))
@@ -355,12 +382,14 @@ class Scheduler:
     def _withdraw(self, sequence: Sequence) -> None:
         """Takes a sequence out of its queue, and retires its pages."""
         queue = self._waiting if sequence.status is Status.WAITING else self._admitted
-        if not self.fetches.followers.pop(sequence.attempt, None):
+        if not (self.fetches.followers.pop(sequence.attempt, None) or self._slots.withdraw(sequence)):
             del queue[bisect_left(queue, sequence.rank, key=_rank)]
         if sequence.status is Status.WAITING:
             self._waiting_tokens -= 0 if sequence.remote else len(sequence.tokens)
             return
         self.fetches.abandon(sequence)
+        if sequence.adapter:
+            self._slots.let_go(sequence.adapter)
         # Offer every page again: a twin that kept one out of the cache may have been evicted since.
         sequence.published_pages = 0
         self._publish(sequence)

@@ -52,6 +52,7 @@ class Sequence:
         self.job = job
         self.attempt = job.attempt
         self.sampling = job.sampling
+        self.adapter = job.adapter
         self.prompt_length = job.prompt_length
         self.tokens = array("i", np.asarray(job.tokens).astype(np.intc).tobytes())  # with no object for each token
         self.stop_token_ids = frozenset(job.stop_token_ids)

@@ -39,14 +39,15 @@ class Reply:
         return [sample.token for sample in self.samples]
 
 
-def generate(loaded, prompts, new_tokens, chunk=256, seed=0):
+def generate(loaded, prompts, new_tokens, chunk=256, seed=0, adapters=None):
     """Greedy replies. A step gives each prompt at most `chunk` tokens; pages and the order of rows are shuffled."""
     rng = random.Random(seed)
     page_size = loaded.pool.shape[4]
     free = rng.sample(range(loaded.pool.shape[1]), loaded.pool.shape[1])
     replies = {}
-    for prompt in prompts:
+    for prompt, adapter in zip(prompts, adapters or [""] * len(prompts), strict=True):
         job = Job(tokens=prompt, prompt_length=len(prompt), sampling=Sampling(logprobs=True, top_logprobs=20))
+        job.adapter = adapter
         sequence, length = Sequence(job, now=0), len(prompt) + new_tokens
         sequence.pages.extend(free.pop() for _ in range(-(-length // page_size)))
         replies[sequence] = Reply(sequence, length)
@@ -76,6 +77,7 @@ def _next_plan(replies, previous, chunk):
         span = Span(sequence, start, sequence.computed, sequence.pages, sequence.computed >= sequence.prompt_length)
         plan.spans.append(span)
         plan.token_ids += ids
+        plan.adapted |= bool(sequence.adapter)
         if span.samples:
             plan.sampling.append(span)
     return plan
