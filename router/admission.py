@@ -13,6 +13,7 @@ from typing import TypeVar
 from baton.cluster.errors import RequestError
 from baton.cluster.logs import about
 from baton.cluster.outgoing import Outgoing
+from baton.cluster.page_keys import model_of
 from baton.proto import inference_pb2 as pb
 from baton.proto.cluster_pb2 import ROLE_DECODE, ROLE_PREFILL
 from baton.router.choice import Choice
@@ -128,7 +129,7 @@ class Admission:
     def _admit(self, request: OpenRequest, message: pb.GenerateRequest) -> None:
         self.refuse_if_draining()
         self.intake.check(message)
-        if request.generates and not (self.expects_decode or self._dispatcher.fleet.pool(ROLE_DECODE).nodes):
+        if request.generates and not (self.expects_decode or self._dispatcher.fleet.expected(ROLE_DECODE).nodes):
             text = "this cluster has no decode node (--decode 0), so it generates nothing; max_new_tokens must be 0"
             raise RequestError(text, code=pb.ERROR_CODE_UNAVAILABLE)
         resumes = message.HasField("resume")
@@ -148,13 +149,13 @@ class Admission:
     def _pool_for(self, generates: bool) -> Pool:
         """The nodes that such a request waits for."""
         fleet = self._dispatcher.fleet
-        if not generates and (prefills := fleet.pool(ROLE_PREFILL)).nodes:
+        if not generates and (prefills := fleet.expected(ROLE_PREFILL)).nodes:
             return prefills
-        return fleet.pool(ROLE_DECODE)
+        return fleet.expected(ROLE_DECODE)
 
     def _limits_for(self, generates: bool) -> Limits | None:
         """Those of the roomiest node that could serve, or the last known ones while there is none."""
-        pool, decodes = self._pool_for(generates), self._dispatcher.fleet.pool(ROLE_DECODE)
+        pool, decodes = self._pool_for(generates), self._dispatcher.fleet.expected(ROLE_DECODE)
         if nodes := pool.by_length:
             most = nodes[-1]
             if decodes.computes_prompts and decodes.by_length[-1].max_length > most.max_length:
@@ -182,7 +183,9 @@ class Admission:
         try:
             history = self.sessions.history(message, arrived) if message.HasField("session_params") else None
             while (limits := self._limits_for(request.generates)) is None:
-                if time.monotonic() - arrived >= self._node_wait_s:
+                if self._dispatcher.fleet.waits_on_purpose():
+                    arrived = time.monotonic()
+                elif time.monotonic() - arrived >= self._node_wait_s:
                     raise self._dispatcher.no_node_error(request.generates)
                 await asyncio.sleep(LIMITS_POLL_S)
             read = partial(self._read, request, message, limits, history, times)
@@ -228,11 +231,11 @@ class Admission:
     ) -> None:
         turn = self.sessions.begin(history, message, journal.job, request.abort)
         journal.affinity = history.session.affinity
-        if history.parent and history.tokens:
+        if history.parent and history.tokens and history.parent.model == model_of(journal.job):
             journal.held = Held(history.parent.home_id, len(history.tokens))
 
         def end(tokens: list[int] | None) -> None:
-            turn.home_id = journal.home_id
+            turn.home_id, turn.model = journal.home_id, model_of(journal.job)
             self.sessions.end(history.session, turn, tokens, time.monotonic())
 
         request.keep_tokens(turn.start, end)

@@ -59,6 +59,9 @@ class Choice:
     ) -> None:
         """`times` are the request's arrival and its deadline."""
         self.journal = Journal(job, self, *times)
+        self.journal.on_version = self.use_version
+        # The weights that made its latest tokens.
+        self.version = ""
         # Set at the finish.
         self.completion_tokens = 0
         self.finish: pb.Finish | None = None
@@ -68,8 +71,8 @@ class Choice:
         self._common = common
         self._owner = owner
         self._is_flowing = False
-        # What has come while the first event is being written. None among them is an abort.
-        self._backlog: list[Output | None] | None = None
+        # What has come while the first event is being written. None among them is an abort, and a text a version.
+        self._backlog: list[Output | str | None] | None = None
         self._message: pb.MultiplexResponse | None = None
         self._event = pb.GenerateEvent()
 
@@ -91,6 +94,13 @@ class Choice:
         except Exception as error:  # it must not break the node's stream, which other requests share
             self._give_up(error)
 
+    def use_version(self, version: str) -> None:
+        """For the outputs from now on, which then join no earlier event."""
+        if self._backlog is not None:
+            self._backlog.append(version)
+        elif version != self.version:
+            self.version, self._message = version, None
+
     def abort(self) -> None:
         if self._backlog is not None:
             self._backlog.append(None)
@@ -99,7 +109,7 @@ class Choice:
             self._finish(event)
 
     def close(self) -> None:
-        self.journal.on_begin = None
+        self.journal.on_begin = self.journal.on_version = None
         del self.journal  # they refer to each other, and a prompt should not wait for the collector
 
     def _on_first(self, output: Output) -> None:
@@ -124,6 +134,7 @@ class Choice:
         """The event and its size in bytes."""
         common = self._common
         event = pb.GenerateEvent(tag=common.tag, choice=self.index, cached_tokens=common.cached_tokens)
+        event.weight_version = self.version
         if self._owner.ended:
             return event, 0
         if common.prompt is not None and not output.HasField("prompt"):
@@ -145,6 +156,8 @@ class Choice:
                 break
             if output is None:
                 self.abort()
+            elif isinstance(output, str):
+                self.use_version(output)
             else:
                 self.on_output(output)
 
@@ -179,6 +192,7 @@ class Choice:
             self._message = message
             event = self._event = message.events.add()  # keywords would take twice as long
             event.tag = common.tag
+            event.weight_version = self.version
             if self.index:
                 event.choice = self.index
             if common.cached_tokens:

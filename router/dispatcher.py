@@ -8,13 +8,15 @@ find them in that node's prefix cache. Choices that lose their node gather behin
 """
 
 import logging
+import math
 from collections import Counter
 from collections.abc import Callable, Sequence
 
 from baton.cluster.errors import RequestError
 from baton.proto import inference_pb2 as pb
-from baton.proto.cluster_pb2 import ROLE_DECODE, ROLE_PREFILL, STATE_READY, STATE_STARTING, Member, Role
+from baton.proto.cluster_pb2 import ROLE_DECODE, ROLE_PREFILL, STATE_READY, STATE_STARTING, Member, ModelState, Role
 from baton.proto.node_pb2 import Failure, NodeFrame, Output
+from baton.router.changes.follower import Follower
 from baton.router.journal import Affinity, Held, Journal, Siblings
 from baton.router.next_nodes import NextNodes
 from baton.router.node_view import NodeLink, NodeView
@@ -37,6 +39,7 @@ class Dispatcher:
         self.counts: Counter[str] = Counter()
         # Those that went without a drain.
         self.lost_nodes: Counter[Role] = Counter()
+        self.follower = Follower(fleet, self)
         self._next = NextNodes(fleet)
         self._router_id = router_id
         self._node_wait_s = node_wait_s
@@ -44,6 +47,8 @@ class Dispatcher:
         self._by_attempt: dict[int, Journal] = {}
         # Journals that wait for a node, and since when.
         self._unplaced: dict[Journal, float] = {}
+        # When they last waited for a pause or an update, which is no wait for a node.
+        self._held_at = -math.inf
         # Prefill nodes that may still have streams from when they were decode nodes.
         self._switched: dict[NodeView, None] = {}
 
@@ -74,6 +79,23 @@ class Dispatcher:
         if journal.siblings and journal.siblings.leader is journal:
             self._release_waiting(journal, None, now)
 
+    def journals(self) -> list[Journal]:
+        placed = [*self._by_attempt.values(), *self._unplaced]
+        waiting = (each for one in placed if one.siblings and one.siblings.leader is one for each in one.siblings.open)
+        return list(dict.fromkeys([*placed, *waiting]))
+
+    def withdraw(self, journal: Journal, why: str, now: float) -> None:
+        journal.borrow_from(None)
+        if journal.attempt:
+            journal.cause, journal.cause_details, journal.interrupted_at = "returned", why, now
+            self._end_attempt(journal)
+            self._unplaced[journal] = now
+
+    def learn(self, state: ModelState, now: float) -> None:
+        """Follows `state`, if it is later than the wanted one."""
+        if self.follower.learn(state, now):
+            self._reconsider(now)
+
     def close_session(self, name: str, affinity: Affinity) -> None:
         for node_id in affinity.visited:
             if node := self.fleet.nodes.get(node_id):
@@ -97,6 +119,7 @@ class Dispatcher:
             return
         if not node.released and node.member.state != STATE_STARTING:
             self.lost_nodes[node.member.role] += 1
+        self.follower.on_node_lost(node_id)
         for journal in self._journals_on(node):
             if journal.attempt:  # or it has just failed, with another choice
                 self._fail_over(journal, node_id, f"{node_id} was lost", now)
@@ -104,6 +127,7 @@ class Dispatcher:
     def tick(self, now: float) -> None:
         """Call a few times a second: bans expire, and so does the wait for a node."""
         self.fleet.cache.tick()
+        self.follower.tick(now)
         self._reconsider(now)
 
     def no_node_error(self, needs_decode: bool = True) -> RequestError:
@@ -119,10 +143,14 @@ class Dispatcher:
             raise RequestError(message, code=pb.ERROR_CODE_CONTEXT_LENGTH_EXCEEDED)
 
     def _reconsider(self, now: float) -> None:
-        for journal, since in list(self._unplaced.items()):
-            if self._next.choose(journal, now) and self._place(journal, now):
+        if self._unplaced and self.fleet.waits_on_purpose():
+            self._held_at = now
+        for journal, since in list(self._unplaced.items()) if not self.fleet.wanted.hold else ():
+            if journal not in self._unplaced:  # it has just failed, with another choice
+                continue
+            if (self._next.choose(journal, now) or self.follower.move_on(journal)) and self._place(journal, now):
                 del self._unplaced[journal]
-            elif now - since >= self._node_wait_s:
+            elif now - max(since, self._held_at) >= self._node_wait_s and now > self._held_at:
                 self._fail(journal, self.no_node_error(journal.job.max_length > journal.job.prompt_length))
         for node in [node for node in self.fleet.nodes.values() if node.draining]:
             self._move_away(node, now)
@@ -130,9 +158,11 @@ class Dispatcher:
 
     def _on_member(self, member: Member, link: NodeLink, now: float) -> None:
         if self.fleet.update(member, link):
+            node = self.fleet.nodes[member.id]
+            self.follower.learn(member.wanted, now)
+            self.follower.on_node(node, now)
             for mismatch in self.fleet.mismatches() if member.state == STATE_READY else ():
                 log.warning("%s", mismatch)
-            node = self.fleet.nodes[member.id]
             if member.role == ROLE_PREFILL and node.attempts:
                 self._switched[node] = None
             elif member.state == STATE_READY:
@@ -160,6 +190,7 @@ class Dispatcher:
             self._release_waiting(journal, home, now)
         if is_news and output.finish:
             self._end_attempt(journal, ended_there=node_id == attempt.placement.runner.id)
+            self.follower.on_end(journal)
             journal.listener.on_output(output)
             if journal.siblings:
                 self.end_choice(journal, now)
@@ -173,7 +204,8 @@ class Dispatcher:
         waiting, siblings.waiting, siblings.leader = siblings.waiting, [], None
         for journal in filter(siblings.open.__contains__, waiting):
             job = journal.job
-            if home and (home.member.role == ROLE_DECODE or job.max_length <= len(job.tokens) + 1):
+            fits = home and home.weights_id == job.weights and self.fleet.lets_run(job.weights)
+            if home and fits and (home.member.role == ROLE_DECODE or job.max_length <= len(job.tokens) + 1):
                 placement = self._next.with_own_pages(journal, Placement(home), now)
                 self._begin(journal, placement, len(job.tokens) - max(job.prompt_length, placement.held_tokens), now)
             else:
@@ -226,7 +258,7 @@ class Dispatcher:
                 peer.member.role == node.member.role and not peer.draining for peer in placement.nodes
             ):
                 self._move(journal, node, now)
-        if not (node.attempts or node.borrowers or node.released):
+        if not (node.attempts or node.borrowers or node.released or self.follower.keeps(node, now)):
             node.released = True
             node.link.release()
 
@@ -279,7 +311,9 @@ class Dispatcher:
     def _place(self, journal: Journal, now: float) -> bool:
         """False if the journal must wait for a node."""
         if siblings := journal.siblings:
-            if siblings.leader not in (None, journal):
+            if siblings.leader and siblings.leader is not journal:
+                if siblings.leader.job.weights != journal.job.weights:
+                    self.follower.move_on(journal)
                 siblings.waiting.append(journal)
                 return True
             siblings.leader = journal
@@ -288,7 +322,8 @@ class Dispatcher:
             return True
         prefixes = self._next.find(journal)
         if (placement := self._next.choose(journal, now, prefixes)) is None:
-            return False
+            # Nodes with the wanted weights are worth waiting for. Those with earlier ones will not come back.
+            return self.follower.move_on(journal) and self._place(journal, now)
         placement = self._next.with_own_pages(journal, placement, now)
         attempt_id = self._begin(journal, placement, self.fleet.commit(placement, prefixes), now)
         if prefixes.keys:
@@ -307,9 +342,12 @@ class Dispatcher:
         length, readout = len(job.tokens), job.readout
         # What is reported on is computed again.
         new_tokens = length - (0 if readout.hidden_states else min(held.tokens, readout.logprobs_from or length))
-        if new_tokens > MAX_TOKENS_IN_PLACE:
+        if new_tokens > MAX_TOKENS_IN_PLACE or not (
+            self.fleet.serves(job.weights) and self.fleet.lets_run(job.weights)
+        ):
             return False
-        if placement := self.fleet.place_on(held.node_id, length, job.max_length, job.sampling.processor, new_tokens):
+        processor = job.sampling.processor
+        if placement := self.fleet.place_on(held.node_id, length, job.max_length, processor, new_tokens, job.adapter):
             self._begin(journal, placement, new_tokens, now)
             journal.listener.on_placed()
         return placement is not None
@@ -330,6 +368,7 @@ class Dispatcher:
         self._unplaced.pop(journal, None)
         journal.borrow_from(None)
         self._end_attempt(journal)
+        self.follower.on_end(journal)
         if journal.siblings:
             journal.siblings.open.pop(journal, None)
 

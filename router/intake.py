@@ -11,6 +11,7 @@ from baton.cluster.errors import RequestError, StartError
 from baton.cluster.model_files import read_json_object
 from baton.proto import inference_pb2 as pb
 from baton.proto.node_pb2 import Job
+from baton.router.changes.wanted import Wanted
 from baton.router.chat import ChatPrompt
 from baton.router.checks import MAX_PROMPT_BYTES, check_chat, check_request, prompt_field, wants_no_token
 from baton.router.grammar import Grammars
@@ -45,8 +46,10 @@ class Intake:
         text_options: TextOptions = DEFAULT_OPTIONS,
         preferred_sampling_params: str = "{}",
         pooler: Pooler | None = None,
+        wanted: Wanted | None = None,
     ) -> None:
         self._model_name = served_model_name
+        self._wanted = wanted or Wanted(served_model_name)
         self._preferences = Preferences(preferred_sampling_params)
         self._config = config = read_json_object(Path(folder, "config.json"))
         generation_path = Path(folder, "generation_config.json")
@@ -68,8 +71,7 @@ class Intake:
 
     def check(self, request: pb.GenerateRequest) -> None:
         """Fills in the preferred values, and refuses whatever can be refused without tokenising and without a node."""
-        self._check_model(request.model)
-        self._check_model(request.resume.accepted.model)
+        self._wanted.check(request)
         self.pooler.check(request)
         self._preferences.apply(request)
         check_request(request)
@@ -103,6 +105,8 @@ class Intake:
             cache_namespace=request.cache_salt,
             priority=request.priority,
             second_segment=prompt.second_segment,
+            weights=self._wanted.weights_id,
+            adapter=accepted.adapter_digest,
         )
         prompt.copy_to(job)
         if embeds := request.input_embeds.data:
@@ -124,7 +128,7 @@ class Intake:
 
     def tokenize(self, request: pb.TokenizeRequest) -> list[int]:
         """As a prompt would be. Call this in a thread."""
-        self._check_model(request.model)
+        self._wanted.check_model(request.model)
         tokenizer, is_told = self._need_tokenizer(), request.HasField("add_special_tokens")
         if request.HasField("chat"):
             if request.add_special_tokens:
@@ -138,7 +142,7 @@ class Intake:
 
     def detokenize(self, request: pb.DetokenizeRequest, limits: Limits | None) -> str:
         """Call this in a thread."""
-        self._check_model(request.model)
+        self._wanted.check_model(request.model)
         tokenizer, tokens = self._need_tokenizer(), request.token_ids
         check_size("token_ids", len(tokens), MAX_DETOKENIZED_TOKENS, "ids")
         check_token_ids("token_ids", tokens, self.describe(limits).vocab_size)
@@ -162,12 +166,8 @@ class Intake:
             tool_call_parser=tokenizer.tool_call_parser if tokenizer else "",
             reasoning_parser=tokenizer.reasoning_parser if tokenizer else "",
             logit_processors=sorted(limits.processors) if limits else (),
+            weight_version=self._wanted.state.weights.version,
         )
-
-    def _check_model(self, model: str) -> None:
-        if model and model != self._model_name:
-            message = f"the model {model[:200]!r} is not served here; this cluster serves {self._model_name!r}"
-            raise RequestError(message, "model", pb.ERROR_CODE_MODEL_NOT_FOUND)
 
     def _need_tokenizer(self) -> Tokenizer:
         if self.tokenizer is None:
@@ -197,8 +197,16 @@ class Intake:
         if max_new_tokens > room:
             size = f"the prompt's {length} tokens and {max_new_tokens} new tokens make {length + max_new_tokens}"
             raise too_long(size, length + max_new_tokens, limits, "max_new_tokens")
+        digest = self._wanted.digest_for(request)
+        asked = request.model if request.model not in ("", self._model_name) else request.lora_path
         return pb.Accepted(
-            rid=rid, model=self._model_name, seed=seed, prompt_tokens=length, max_new_tokens=max_new_tokens
+            rid=rid,
+            model=asked if digest else self._model_name,
+            seed=seed,
+            prompt_tokens=length,
+            max_new_tokens=max_new_tokens,
+            adapter_digest=digest,
+            weights_id=earlier.weights_id,
         )
 
     def _add_ending(

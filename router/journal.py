@@ -90,11 +90,25 @@ class Journal:
         self.interrupted_at = 0.0
         # Sees each attempt's job before it is sent.
         self.on_begin: Callable[[Job], None] | None = None
+        # Whether it began on another router.
+        self.is_resumed = False
+        # The name of the weights of its next attempt, and who hears when an attempt begins on them.
+        self.version = ""
+        self.on_version: Callable[[str], None] | None = None
+        # Ends its request as an abort would.
+        self.on_abort: Callable[[], None] = _nothing
         self._earlier_retractions = self._attempt_retractions = 0
 
     @property
     def retractions(self) -> int:
         return self._earlier_retractions + self._attempt_retractions
+
+    def use_weights(self, weights_id: str, version: str) -> None:
+        """From its next attempt on. The pages that it has anywhere are of no use on other weights."""
+        self.version = version
+        if weights_id != self.job.weights:
+            self.job.weights, self.held, self.home_id = weights_id, None, ""
+            self.borrow_from(None)
 
     def begin(self, attempt_id: int, placement: Placement, now: float) -> Job:
         length = len(self._tokens)
@@ -118,6 +132,8 @@ class Journal:
             job.holder.id = placement.holder.id
             job.holder.bootstrap_address = placement.holder.capacity.bootstrap_address
             job.held_tokens = placement.held_tokens
+        if self.on_version:
+            self.on_version(self.version)
         if self.on_begin:
             self.on_begin(job)
         return job
@@ -141,3 +157,7 @@ class Journal:
         if self.culprits and position > attempt.start_length:
             self.culprits.clear()
         return True
+
+
+def _nothing() -> None:
+    pass

@@ -1,6 +1,6 @@
 """A router's Prometheus metrics."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 from prometheus_client import Metric
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
@@ -22,7 +22,14 @@ COUNTERS = {
 
 
 class RouterCollector(Collector):
-    def __init__(self, admission: Admission, dispatcher: Dispatcher, membership: Membership | None = None) -> None:
+    def __init__(
+        self,
+        admission: Admission,
+        dispatcher: Dispatcher,
+        membership: Membership | None = None,
+        changes: Mapping[tuple[str, str], int] | None = None,
+    ) -> None:
+        self._changes = {} if changes is None else changes
         self._membership = membership
         self._admission = admission
         self._dispatcher = dispatcher
@@ -41,5 +48,13 @@ class RouterCollector(Collector):
         for role in (ROLE_PREFILL, ROLE_DECODE):
             lost.add_metric([role_name(role)], self._dispatcher.lost_nodes[role])
         yield lost
+        wanted = self._dispatcher.fleet.wanted
+        yield GaugeMetricFamily("baton_router_weight_updates", "Updates so far.", wanted.state.weights.number)
+        yield GaugeMetricFamily("baton_router_adapters", "Adapters that requests may name.", len(wanted.adapters))
+        yield GaugeMetricFamily("baton_router_paused", "1 while paused, or memory is released.", bool(wanted.hold))
+        changes = CounterMetricFamily("baton_router_changes", "Calls to change the model.", labels=["call", "outcome"])
+        for labels, count in list(self._changes.items()):
+            changes.add_metric(labels, count)
+        yield changes
         if self._membership:
             yield members_gauge(self._membership.members.values())

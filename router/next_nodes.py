@@ -3,6 +3,7 @@
 from dataclasses import replace
 from functools import partial
 
+from baton.proto.cluster_pb2 import Fingerprint
 from baton.router.cache_map import Prefixes
 from baton.router.journal import Journal
 from baton.router.node_view import NodeView
@@ -26,25 +27,36 @@ class NextNodes:
         return self._fleet.find(journal.keys, len(journal.job.tokens), avoid, self.leaving(journal))
 
     def choose(self, journal: Journal, now: float, prefixes: Prefixes | None = None) -> Placement | None:
+        fleet, weights_id = self._fleet, journal.job.weights
+        if not fleet.lets_run(weights_id):
+            return None
         if (node := self.leaving(journal)) and (placement := self.take_over(journal, node, now, prefixes)):
             return placement
         place = self._placer(journal, now, prefixes)
         if (last := journal.last_placement) is None:
-            return place()
+            if fleet.serves(weights_id):
+                return place()
+            served = fleet.served(weights_id)
+            return place(served.capacity.fingerprint) if served else None
         if journal.culprits:
             # Either end of a failed hand-off may be the one that is cut off, and it now looks the idlest.
             place = partial(place, avoid=last.nodes)
-        # A reply never changes weights in its middle, and an exact one stays on the same kind of device.
+        # Only an update changes a reply's weights in its middle, and an exact one stays on the same kind of device.
         like = last.runner.capacity.fingerprint
+        if last.runner.weights_id != weights_id:
+            like = Fingerprint.FromString(like.SerializeToString())
+            like.weights = weights_id
         # A draining node finishes what it has begun, if nobody else can.
         draining = [node for node in last.nodes if self._is_live(node) and node.draining and not node.released]
-        return place(like) or place(like, draining)
+        return place(like) or place(like, [node for node in draining if node.weights_id == weights_id])
 
     def take_over(
         self, journal: Journal, node: NodeView, now: float, prefixes: Prefixes | None = None
     ) -> Placement | None:
         """A decode node that can go on with a stream of `node` from its pages."""
         if node.id != journal.home_id or journal.culprits:
+            return None
+        if node.weights_id != journal.job.weights or not self._fleet.lets_run(node.weights_id):
             return None
         placement = self._placer(journal, now, prefixes)(node.capacity.fingerprint, decode_alone=True)
         return placement if placement and placement.runner.can_fetch_from(node, now) else None
@@ -68,6 +80,7 @@ class NextNodes:
             prefer=journal.affinity.latest.values() if journal.affinity else (),
             processor=job.sampling.processor,
             prefixes=prefixes,
+            adapter=job.adapter,
         )
 
     def _is_live(self, node: NodeView) -> bool:

@@ -13,7 +13,7 @@ from baton.cluster.outgoing import BYTES_PER_WEIGHT, MESSAGE_WEIGHT, Outgoing
 from baton.cluster.secret import Handshake
 from baton.cluster.tls import MutualTls
 from baton.proto.cluster_pb2 import ROLE_DECODE, ROLE_PREFILL
-from baton.proto.node_pb2 import Job, NodeFrame, RouterFrame
+from baton.proto.node_pb2 import Job, Needs, NodeFrame, RouterFrame
 from baton.proto.node_pb2_grpc import NodeStub
 from baton.router.dispatcher import Dispatcher
 from baton.router.flushes import Flushes
@@ -65,6 +65,8 @@ class NodeStreams:
         self._membership = membership
         self._dispatcher = dispatcher
         self._tasks: dict[str, asyncio.Task[None]] = {}
+        self._links: dict[str, _Link] = {}
+        dispatcher.follower.send = self._send_needs
         membership.subscribe(self._call_newcomers)
         self._call_newcomers()
 
@@ -73,6 +75,10 @@ class NodeStreams:
         for task in tasks:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
+
+    def _send_needs(self, node_id: str, needs: Needs) -> None:
+        if link := self._links.get(node_id):
+            link.frames.message().needs.CopyFrom(needs)
 
     def _call_newcomers(self) -> None:
         for member in self._membership.members.values():
@@ -109,6 +115,7 @@ class NodeStreams:
             link.frames.message().MergeFrom(RouterFrame(router_id=self._router_id, node_id=node_id, proof=proof))
             if not handshake.accepts("answerer", (await anext(frames, NodeFrame())).proof):
                 return "it did not prove the cluster's secret"
+            self._links[node_id] = link
             self.calls.on_attached(node_id, link.frames)
             async for frame in frames:
                 self._dispatcher.on_frame(node_id, link, frame, time.monotonic())
@@ -121,5 +128,6 @@ class NodeStreams:
             log.exception("cannot handle a frame from %s", node_id)
             return "the router dropped it"
         finally:
+            self._links.pop(node_id, None)
             call.cancel()
             link.frames.close()

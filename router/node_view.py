@@ -59,8 +59,10 @@ class NodeView:
         self.bans: dict[str, Ban] = {}
         # And those that it can never get pages from, with the reason.
         self.refusals: dict[str, str] = {}
-        self.released = False
+        self.released = self.is_lost = False
+        self.weights_id = member.holdings.weights.id
         self.update(member)
+        self.read_holdings()
 
     def update(self, member: Member) -> None:
         self.member = member
@@ -89,6 +91,14 @@ class NodeView:
         self.slots = self.capacity.max_running_requests
         self._on_load(self)
 
+    def read_holdings(self) -> None:
+        """Apart from `update`, since they seldom change."""
+        holdings = self.member.holdings
+        if holdings.weights.id != self.weights_id:
+            self.refusals.clear()  # a peer may have been a moment ahead or behind
+        self.weights_id = holdings.weights.id
+        self.digests = frozenset(adapter.digest for adapter in holdings.adapters)
+
     @property
     def requests(self) -> int:
         return self._foreign_requests + len(self.attempts)
@@ -116,7 +126,9 @@ class NodeView:
             return False
         return ours.fingerprint == theirs.fingerprint and not (self.shuns(holder.id, now) or holder.shuns(self.id, now))
 
-    def can_serve(self, length: int, processor: str) -> bool:
+    def can_serve(self, length: int, processor: str, adapter: str = "") -> bool:
+        if adapter and adapter not in self.digests:
+            return False
         return self.max_length >= length and (not processor or processor in self.capacity.logit_processors)
 
     def has_room(self, token_count: int) -> bool:

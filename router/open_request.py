@@ -53,6 +53,7 @@ class OpenRequest:
         self.generates = not wants_no_token(request)
         # Those that have not finished.
         self.choices: dict[Choice, None] = {}
+        self._is_resumed = False
         self._keep: tuple[int, Callable[[list[int] | None], None]] | None = None
         self._dispatcher = dispatcher
         self._on_end = on_end
@@ -115,16 +116,33 @@ class OpenRequest:
 
     def run(self, accepted: pb.Accepted, choices: list[Choice], message: pb.GenerateRequest | None = None) -> None:
         self.accepted, self.choices = accepted, dict.fromkeys(choices)
-        self._observers.tell("on_run", self, message or pb.GenerateRequest())
+        journals, message = [choice.journal for choice in choices], message or pb.GenerateRequest()
+        self._is_resumed = message.HasField("resume")
+        if accepted.adapter_digest:  # the name may have changed its meaning while the prompt was read
+            accepted.adapter_digest = self._dispatcher.fleet.wanted.digest_for(message)
+            for journal in journals:
+                journal.job.adapter = accepted.adapter_digest
+        goes_on = self._dispatcher.follower.bind(journals, accepted if self._is_resumed else None)
+        for choice in choices:
+            choice.journal.on_abort = self.abort
+            choice.use_version(choice.journal.version)
+        self._observers.tell("on_run", self, message)
         for choice in choices if self._observers else ():
             choice.journal.on_begin = partial(self._observers.tell, "on_attempt", self, choice)
-        self._dispatcher.submit_choices([choice.journal for choice in choices], time.monotonic())
+        if goes_on:
+            self._dispatcher.submit_choices(journals, time.monotonic())
+        else:
+            self.abort()
 
     def on_placed(self) -> None:
         if not self.is_placed:
             self.is_placed = True
             event = self._common.stream.message().events.add()
             event.tag = self.tag
+            if choice := next(iter(self.choices), None):
+                event.weight_version = choice.version
+                if not self._is_resumed:
+                    self.accepted.weights_id = choice.journal.job.weights
             event.accepted.CopyFrom(self.accepted)
 
     def on_finish(self, choice: Choice) -> None:
@@ -152,9 +170,10 @@ class OpenRequest:
             return
         self.on_placed()
         if not self.choices:
+            version = self._dispatcher.fleet.wanted.state.weights.version
             for index in self.indices:
-                finish = pb.Finish(reason=pb.FINISH_REASON_ABORT)
-                self._common.stream.message().events.add(tag=self.tag, choice=index, finish=finish)
+                event = self._common.stream.message().events.add(tag=self.tag, choice=index, weight_version=version)
+                event.finish.reason = pb.FINISH_REASON_ABORT
             self.outcome = "abort"
             self.end()
             return

@@ -16,6 +16,7 @@ from baton.proto.inference_pb2_grpc import InferenceStub
 from baton.router.placement import Fleet
 
 CALL_TIMEOUT_S = 2.0
+POLL_S = 0.01
 
 log = logging.getLogger(__name__)
 
@@ -56,6 +57,19 @@ class Peers:
         except grpc.aio.AioRpcError as error:
             is_silent = error.code() in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.DEADLINE_EXCEEDED)
             return (unanswered if is_silent else refused)(router.id, str(error.details()))
+
+    async def until_known(self, generation: int, authorization: str) -> None:
+        """Returns once each router that answers has heard of this generation, as it soon does from the nodes."""
+        await asyncio.gather(*(self._until_known_on(peer, generation, authorization) for peer in self.live()))
+
+    async def _until_known_on(self, router: Member, generation: int, authorization: str) -> None:
+        try:
+            async with asyncio.timeout(CALL_TIMEOUT_S), open_channel(router.address, self._tls) as channel:
+                ask, metadata = InferenceStub(channel).GetCluster, [("authorization", authorization)]
+                while (await ask(pb.GetClusterRequest(), metadata=metadata)).model_state.generation < generation:
+                    await asyncio.sleep(POLL_S)
+        except (grpc.aio.AioRpcError, TimeoutError):
+            log.warning("%s did not confirm change %d", router.id, generation)
 
     async def _abort_on(self, router: Member, request: pb.AbortRequest, authorization: str) -> int | None:
         try:

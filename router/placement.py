@@ -12,6 +12,7 @@ from random import Random
 from baton.cluster.fingerprint import describe_mismatch
 from baton.proto.cluster_pb2 import ROLE_DECODE, ROLE_PREFILL, STATE_READY, Fingerprint, Member, Role
 from baton.router.cache_map import CacheMap, Prefixes
+from baton.router.changes.wanted import Wanted
 from baton.router.estimates import estimate, is_faster_in_place, spares_streams
 from baton.router.node_view import NodeLink, NodeView
 from baton.router.policies import new_policy
@@ -47,16 +48,22 @@ class Placement:
 class Fleet:
     """The nodes that a router can reach."""
 
-    def __init__(self, model_digest: str, policy: str = "cache_aware", rng: Random | None = None) -> None:
+    def __init__(
+        self, model_digest: str, policy: str = "cache_aware", rng: Random | None = None, wanted: Wanted | None = None
+    ) -> None:
         """`rng` keeps several routers from choosing alike. Without, the earliest of equal nodes is taken."""
         self.nodes: dict[str, NodeView] = {}
         self.cache = CacheMap()
+        self.wanted = wanted or Wanted()
+        # While some nodes are about to serve the wanted weights, and nothing new is placed.
+        self.is_settling = False
         self._model_digest = model_digest
         self._policy = new_policy(policy, rng, self._lead)
         self._rng = rng
         # By role and fingerprint. Made when first needed, and dropped when a node comes, goes or changes.
         self._pools: dict[tuple[Role, bytes | None], Pool] = {}
-        self._standing: dict[str, tuple[int, ...]] = {}
+        self._serves_wanted = False
+        self._standing: dict[str, tuple[object, ...]] = {}
         self._turns = count(1)
         # What `NodeView.laps` would be if a role's nodes had gained pages evenly.
         self._even_laps = {ROLE_PREFILL: 0.0, ROLE_DECODE: 0.0}
@@ -64,16 +71,18 @@ class Fleet:
         self._page_size = 0
 
     def update(self, member: Member, link: NodeLink) -> bool:
-        """Takes a node's record. True if the node is new, or has changed its state, role or slots."""
+        """Takes a node's record. True if the node is new, or has changed its state, role, slots or holdings."""
         if node := self.nodes.get(member.id):
             node.update(member)
         else:
             node = self.nodes[member.id] = NodeView(member, link, self._on_load, self._speeds)
-        standing = member.role, member.state, node.slots
+        heard = member.wanted.generation, member.wanted.author
+        standing = member.role, member.state, node.slots, member.holdings.SerializeToString(), heard
         if (before := self._standing.get(node.id)) == standing:
             return False
         self._standing[node.id] = standing
-        self._pools.clear()
+        node.read_holdings()
+        self.regroup()
         if before is None or before[0] != member.role:
             node.laps = self._even_laps.get(member.role, 0.0) + (1e-9 * self._rng.random() if self._rng else 0)
         if self._policy.uses_cache and node.capacity.fingerprint.model == self._model_digest:
@@ -83,13 +92,19 @@ class Fleet:
 
     def remove(self, node_id: str) -> NodeView | None:
         if node := self.nodes.pop(node_id, None):
-            self._pools.clear()
+            node.is_lost = True
+            self.regroup()
             self.cache.remove(node_id)
             del self._standing[node_id]
             for other in self.nodes.values():
                 other.bans.pop(node_id, None)
                 other.refusals.pop(node_id, None)
         return node
+
+    def regroup(self) -> None:
+        """Call when the wanted weights change."""
+        self._pools.clear()
+        self._serves_wanted = self.served(self.wanted.weights_id) is not None
 
     def pool(self, role: Role, like: Fingerprint | None = None) -> Pool:
         """The nodes of `ready`. It is good until the next `update` or `remove`."""
@@ -98,10 +113,58 @@ class Fleet:
             self._pools[key] = Pool(self.ready(role, like), self._policy.orders[role])
         return self._pools[key]
 
-    def served(self) -> NodeView | None:
-        """The oldest ready decode node, or else prefill node. Its fingerprint is the cluster's: one name, one model."""
-        nodes = list(self._ready(ROLE_DECODE)) or self._ready(ROLE_PREFILL)
-        return min(nodes, key=lambda node: node.member.started_ms, default=None)
+    def expected(self, role: Role) -> Pool:
+        """The nodes that a request waits for: the ready ones, or during a change or a pause, those that will be."""
+        if not (self.wanted.hold or self.is_settling):
+            return self.pool(role)
+        if (key := (role, b"expected")) not in self._pools:
+            nodes = (node for node in self.started() if node.member.role == role and not node.draining)
+            self._pools[key] = Pool(nodes, ())
+        return self._pools[key]
+
+    def served(self, weights_id: str | None = None) -> NodeView | None:
+        """The oldest ready decode node, or else prefill node. Its fingerprint is the cluster's: one name, one model.
+
+        It has these weights. By default it has the wanted ones, if any ready node has.
+        """
+        if weights_id is None and self._serves_wanted:
+            weights_id = self.wanted.weights_id
+        nodes = (*self._ready(ROLE_DECODE), *self._ready(ROLE_PREFILL))
+        return min((node for node in nodes if weights_id in (None, node.weights_id)), key=_seniority, default=None)
+
+    def serves(self, weights_id: str) -> bool:
+        """Whether the cluster's fingerprint is of these weights, and they are the wanted ones."""
+        return self._serves_wanted and weights_id == self.wanted.weights_id
+
+    def lets_run(self, weights_id: str) -> bool:
+        return not (self.wanted.hold or (self.is_settling and weights_id == self.wanted.weights_id))
+
+    def started(self) -> list[NodeView]:
+        """Those that have loaded this router's model, whatever their state."""
+        return [node for node in self.nodes.values() if node.capacity.fingerprint.model == self._model_digest]
+
+    def reference(self) -> NodeView | None:
+        """The served node, or the one that would be if nothing were paused."""
+        wanted_id = self.wanted.weights_id
+
+        def rank(node: NodeView) -> tuple[object, ...]:
+            return node.weights_id != wanted_id, node.member.state != STATE_READY, *_seniority(node)
+
+        return min(self.started(), key=rank, default=None)
+
+    def holders(self) -> list[NodeView]:
+        """The started nodes that have the wanted weights, and the cluster's fingerprint."""
+        if (node := self.reference()) is None or node.weights_id != self.wanted.weights_id:
+            return []
+        return [each for each in self.started() if each.capacity.fingerprint == node.capacity.fingerprint]
+
+    def awaits_weights(self) -> bool:
+        """Whether an update is still on its way: no node has the wanted weights yet, but one can get them."""
+        return self.is_settling or (not self.holders() and any(not n.member.holdings.trouble for n in self.started()))
+
+    def waits_on_purpose(self) -> bool:
+        """Whether requests wait for a pause or an update to end, rather than for a node that may never come."""
+        return bool(self.wanted.hold) or self.awaits_weights()
 
     def ready(self, role: Role, like: Fingerprint | None = None) -> Iterator[NodeView]:
         """With the fingerprint `like`, or else the cluster's."""
@@ -135,6 +198,7 @@ class Fleet:
         processor: str = "",
         prefixes: Prefixes | None = None,
         decode_alone: bool = False,
+        adapter: str = "",
     ) -> Placement | None:
         """For `length` tokens that may grow to `max_length`.
 
@@ -146,11 +210,11 @@ class Fleet:
 
         def shortlist(role: Role, needed: int, count: int) -> list[NodeView]:
             pool = self.pool(role, like)
-            nodes = list(pool.leaders(count, needed, processor))
+            nodes = list(pool.leaders(count, needed, processor, adapter))
             if also or prefer or found.nodes:
                 others = [node for node in also if node.member.role == role]
                 others += (node for node in (*map(self.nodes.get, prefer), *found.nodes) if node and node in pool)
-                nodes += (node for node in others if node.can_serve(needed, processor))
+                nodes += (node for node in others if node.can_serve(needed, processor, adapter))
             nodes = list(dict.fromkeys(nodes))
             return sorted(nodes, key=prefill_cost if role == ROLE_PREFILL else decode_cost) if nodes[1:] else nodes
 
@@ -182,7 +246,7 @@ class Fleet:
         return next((_alone(node, found, now) for node in decodes if _computes_alone(node)), None)
 
     def place_on(
-        self, node_id: str, length: int, max_length: int, processor: str, new_tokens: int = 0
+        self, node_id: str, length: int, max_length: int, processor: str, new_tokens: int = 0, adapter: str = ""
     ) -> Placement | None:
         """On this decode node alone, if it is ready, may compute `new_tokens` of a prompt and has room."""
         node = self.nodes.get(node_id)
@@ -190,7 +254,7 @@ class Fleet:
             return None
         if node.capacity.computes_when_faster and node.is_measured and not spares_streams(node, new_tokens, length):
             return None
-        return Placement(node) if node.can_serve(max_length, processor) and node.has_room(length) else None
+        return Placement(node) if node.can_serve(max_length, processor, adapter) and node.has_room(length) else None
 
     def commit(self, placement: Placement, prefixes: Prefixes) -> int:
         """Call before the attempt of a placement that was chosen begins. Returns how many tokens it must compute."""
@@ -214,19 +278,30 @@ class Fleet:
             fingerprint = node.capacity.fingerprint
             if fingerprint.model != self._model_digest:
                 yield f"{node.id} serves another model than this router: their config.json files differ"
+            elif served and served.weights_id != node.weights_id:
+                continue  # it is about to follow
             elif served and (mismatch := describe_mismatch(fingerprint, served.capacity.fingerprint)):
                 yield f"{node.id} gets no work beside {served.id}: {mismatch}"
             yield from node.refusals.values()
 
     def why_no_placement(self, needs_decode: bool = True) -> str:
+        if self.wanted.hold:
+            return self.wanted.hold
         if needs_decode and not any(self.ready(ROLE_DECODE)):
             reason = "no decode node is ready"
         elif not any(self.ready(ROLE_PREFILL)):
             reason = "no prefill node is ready, and no decode node can compute the prompt itself"
         else:
             reason = "no pair of nodes can serve the request"
-        mismatch = next(self.mismatches(), "")
+        mismatch = next(self.mismatches(), "") or next(self._lags(), "")
         return f"{reason} ({mismatch})" if mismatch else reason
+
+    def _lags(self) -> Iterator[str]:
+        for node in sorted(self.started(), key=lambda node: not node.member.holdings.trouble):
+            if trouble := node.member.holdings.trouble:
+                yield f"{node.id} is behind: {trouble}"
+            elif node.weights_id != self.wanted.weights_id:
+                yield f"{node.id} has yet to get weight version {self.wanted.state.weights.version!r}"
 
     def _lead(self, node: NodeView) -> float:
         return min(1.0, node.laps - self._even_laps[node.member.role])
@@ -244,6 +319,10 @@ class Fleet:
                 and node.capacity.fingerprint.model == self._model_digest
             ):
                 yield node
+
+
+def _seniority(node: NodeView) -> tuple[bool, int]:
+    return node.member.role != ROLE_DECODE, node.member.started_ms
 
 
 def _alone(node: NodeView, prefixes: Prefixes, now: float) -> Placement:

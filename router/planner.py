@@ -49,7 +49,8 @@ class Planner(Collector):
             self._first_tick_at = now
         nodes = [node.member for node in self._fleet.nodes.values()]
         ready = [node.member for role in (ROLE_PREFILL, ROLE_DECODE) for node in self._fleet.ready(role)]
-        switches = self._policy.decide(ready, now)
+        # During a pause or an update, neither the load nor the list of ready nodes says what the roles need.
+        switches = [] if self._fleet.waits_on_purpose() else self._policy.decide(ready, now)
         members = {**self._membership.members, self._member.id: self._member}
         leads = self._election.leads(members, nodes) and now - self._first_tick_at >= WARM_UP_S
         self._publish(self._policy.wanted if leads else None)

@@ -57,11 +57,11 @@ class Pool:
         self._refresh()
         return self._waiting
 
-    def leaders(self, count: int, length: int, processor: str = "") -> Iterator[NodeView]:
-        """The first `count` of each ranking, among the nodes that can hold `length` tokens and have `processor`."""
+    def leaders(self, count: int, length: int, processor: str = "", adapter: str = "") -> Iterator[NodeView]:
+        """The first `count` of each ranking, among the nodes that can hold `length` tokens and have the other two."""
         self._refresh()
         for ranking in self._rankings:
-            yield from islice((node for node in ranking if node.can_serve(length, processor)), count)
+            yield from islice((node for node in ranking if node.can_serve(length, processor, adapter)), count)
 
     def _refresh(self) -> None:
         for node in self._stale:

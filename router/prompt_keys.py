@@ -25,20 +25,22 @@ class PromptKeys:
     def __init__(self, job: Job) -> None:
         self._job = job
         self._page_size = 0
+        self._model = ""
         self._short = array("Q")
         self._last: list[bytes] = []
 
     def reusable(self, page_size: int) -> "array[int]":
-        """Of the pages that may come from a cache, as the job's tokens are now."""
-        if page_size != self._page_size:
-            self._page_size, self._short, self._last = page_size, array("Q"), []
+        """Of the pages that may come from a cache, as the job's tokens and weights are now."""
+        model = model_of(self._job)
+        if page_size != self._page_size or model != self._model:
+            self._page_size, self._model, self._short, self._last = page_size, model, array("Q"), []
         page_count = reusable_tokens(self._job) // page_size
         if page_count > len(self._short):
             # The chain goes on from the last key, as if that page were the first.
             keys, known = self._last, len(self._last)
             first = len(self._short) - known
             tokens = array("i", np.asarray(self._job.tokens, np.uint32)[first * page_size :].tobytes())
-            extend_keys(keys, tokens, self._job.cache_namespace, page_size, page_count - first, model_of(self._job))
+            extend_keys(keys, tokens, self._job.cache_namespace, page_size, page_count - first, model)
             self._short += array("Q", b"".join(keys[known:]))[::WORDS_PER_KEY]
             self._last = keys[-1:]
         return self._short

@@ -12,6 +12,7 @@ from prometheus_client import CollectorRegistry
 
 from baton.cluster.addresses import advertised_host, join_address
 from baton.cluster.channels import new_server
+from baton.cluster.errors import RequestError
 from baton.cluster.introspection import Health
 from baton.cluster.keys import Keys
 from baton.cluster.membership import new_member, open_membership
@@ -26,6 +27,9 @@ from baton.proto import inference_pb2, inference_pb2_grpc
 from baton.proto.cluster_pb2 import ROLE_ROUTER, STATE_DRAINING, STATE_READY
 from baton.router.admin import Admin
 from baton.router.admission import Admission
+from baton.router.changes.maker import ChangeMaker
+from baton.router.changes.records import Records
+from baton.router.changes.wanted import Wanted
 from baton.router.dispatcher import Dispatcher
 from baton.router.dumps.recorder import recording
 from baton.router.intake import Intake
@@ -54,12 +58,19 @@ def serve(settings: Settings) -> None:
     run_service(partial(_serve, settings))
 
 
-def _new_intake(settings: Settings, model_name: str) -> Intake:
+def _new_intake(settings: Settings, wanted: Wanted) -> Intake:
     options = TextOptions(
         settings.chat_template, settings.completion_template, settings.tool_call_parser, settings.reasoning_parser
     )
     pooler = Pooler(settings.model, settings.is_embedding, settings.json_model_override_args)
-    return Intake(settings.model, model_name, options, settings.preferred_sampling_params, pooler)
+    return Intake(settings.model, wanted.model_name, options, settings.preferred_sampling_params, pooler, wanted)
+
+
+def _hand_over(admission: Admission) -> None:
+    """A pause may outlast a drain, so the held requests go on at another router."""
+    for request in list(admission.open.values()):
+        request.may_resume = True
+        request.on_error(RequestError("this router is draining", code=inference_pb2.ERROR_CODE_DRAINING))
 
 
 async def _serve(settings: Settings, stop: asyncio.Event) -> None:
@@ -72,10 +83,11 @@ async def _serve(settings: Settings, stop: asyncio.Event) -> None:
     member = new_member(ROLE_ROUTER, host, join_address(host, port), join_address(host, metrics_port))
 
     model_name = settings.served_model_name or settings.model
-    fleet = Fleet(model_digest(settings.model), settings.routing_policy, random.Random())
+    wanted = Wanted(model_name, is_known=False)
+    fleet = Fleet(model_digest(settings.model), settings.routing_policy, random.Random(), wanted)
     dispatcher = Dispatcher(member.id, fleet, settings.node_wait_timeout, partial(secrets.randbits, 64))
     admission = Admission(
-        _new_intake(settings, model_name),
+        _new_intake(settings, wanted),
         dispatcher,
         settings.max_queued_requests,
         settings.node_wait_timeout,
@@ -94,15 +106,17 @@ async def _serve(settings: Settings, stop: asyncio.Event) -> None:
     ):
         if tracer:
             admission.observers.insert(0, RouterSpans(tracer))
-        registry.register(RouterCollector(admission, dispatcher, membership))
+        Records(member, membership, dispatcher)
         streams = NodeStreams(member.id, membership, dispatcher, secret, tls)
+        maker = ChangeMaker(member.id, dispatcher, streams.calls)
+        registry.register(RouterCollector(admission, dispatcher, membership, maker.counts))
         if recorder:
             admission.observers.append(recorder)
             streams.on_lost.append(recorder.on_node_lost)
             registry.register(recorder)
         peers = Peers(member.id, membership, fleet, tls)
         admin = Admin(member.id, fleet, streams.calls, peers, request_log)
-        service = InferenceService(member, model_name, keys, admission, fleet, peers, streams.flushes, admin)
+        service = InferenceService(member, model_name, keys, admission, fleet, peers, streams.flushes, admin, maker)
         planner = None
         if targets_s := role_targets_s(settings):
             planner = Planner(member, membership, fleet, admin.switches, RolePolicy(*targets_s))
@@ -120,13 +134,15 @@ async def _serve(settings: Settings, stop: asyncio.Event) -> None:
                 admission.draining = True
                 member.state = STATE_DRAINING
                 membership.announce(member)
+            if admission.draining and wanted.hold:
+                _hand_over(admission)
             dispatcher.tick(time.monotonic())
             admission.sessions.expire(time.monotonic())
             if recorder:
                 recorder.on_tick(time.monotonic())
             if planner:
                 planner.tick(time.monotonic())
-            await health.set_serving(not (admission.draining or service.why_not_ready()))
+            await health.set_serving(not admission.draining and service.should_get_calls())
             await asyncio.sleep(TICK_S)
 
         service.close()

@@ -17,8 +17,10 @@ from baton.proto import inference_pb2 as pb
 from baton.proto.admin_pb2 import AdminRequest, AdminResponse
 from baton.proto.cluster_pb2 import ROLE_PREFILL, STATE_STARTING, Member
 from baton.proto.inference_pb2_grpc import InferenceServicer
+from baton.proto.model_pb2 import ChangeModelRequest, ChangeModelResponse, GetWeightsRequest, GetWeightsResponse
 from baton.router.admin import Admin
 from baton.router.admission import Admission
+from baton.router.changes.maker import ChangeMaker
 from baton.router.flushes import Flushes
 from baton.router.multiplex import Multiplexed
 from baton.router.peers import Peers
@@ -57,7 +59,9 @@ class InferenceService(InferenceServicer):
         peers: Peers,
         flushes: Flushes,
         admin: Admin | None = None,
+        maker: ChangeMaker | None = None,
     ) -> None:
+        self._maker = maker
         self._admin = admin
         self._member = member
         self._model_name = model_name
@@ -117,7 +121,12 @@ class InferenceService(InferenceServicer):
         model = pb.ListModelsResponse.Model(id=self._model_name, created=self._created)
         if limits := self._admission.limits():
             model.context_length, model.vocab_size = limits.max_length, limits.vocab_size
-        return pb.ListModelsResponse(models=[model])
+        response = pb.ListModelsResponse(models=[model])
+        for name in self._fleet.wanted.adapters:
+            adapter = response.models.add()
+            adapter.CopyFrom(model)
+            adapter.id, adapter.parent = name, self._model_name
+        return response
 
     async def GetCluster(
         self, request: pb.GetClusterRequest, context: grpc.aio.ServicerContext
@@ -129,6 +138,7 @@ class InferenceService(InferenceServicer):
             routers=sorted([self._member, *self._peers.live()], key=lambda router: router.id),
             ready=not reason,
             unready_reason=reason,
+            model_state=self._fleet.wanted.state,
         )
 
     async def GetModelInfo(self, request: pb.GetModelInfoRequest, context: grpc.aio.ServicerContext) -> pb.ModelInfo:
@@ -176,11 +186,29 @@ class InferenceService(InferenceServicer):
                 raise RequestError("this router takes no admin calls", code=pb.ERROR_CODE_FORBIDDEN)
             return await self._admin.call(request, authorization, _wait_s(context, ADMIN_TIMEOUT_S))
 
+    async def ChangeModel(
+        self, messages: AsyncIterator[ChangeModelRequest], context: grpc.aio.ServicerContext
+    ) -> ChangeModelResponse:
+        async with self._serving(context, admin_call="a change of the model") as authorization:
+            tell_peers = partial(self._peers.until_known, authorization=authorization)
+            return await self._need_maker().change(aiter(messages), tell_peers)
+
+    async def GetWeights(self, request: GetWeightsRequest, context: grpc.aio.ServicerContext) -> GetWeightsResponse:
+        async with self._serving(context, admin_call="get_weights_by_name"):
+            return await self._need_maker().get_weights(request)
+
+    def should_get_calls(self) -> bool:
+        """Also while the cluster is paused or behind, since only a call through a router can end that."""
+        return not self.why_not_ready() or bool(self._fleet.wanted.state.generation and self._fleet.started())
+
     def why_not_ready(self) -> str:
         """Empty if a request would be served."""
         generates = self._admission.expects_decode
-        placement = self._fleet.place(1, 3 if generates else 1, time.monotonic())
-        if placement is None:
+        fleet = self._fleet
+        if fleet.is_settling and not fleet.wanted.hold:
+            return ""  # a request only waits its turn
+        placement = fleet.place(1, 3 if generates else 1, time.monotonic())
+        if placement is None or fleet.wanted.hold or not fleet.serves(fleet.wanted.weights_id):
             return self._fleet.why_no_placement(generates)
         # At a cluster's start, whoever waits for readiness expects the cluster that they asked for.
         if not (self._has_been_ready or placement.computer.member.role == ROLE_PREFILL):
@@ -194,6 +222,11 @@ class InferenceService(InferenceServicer):
         """Ends each multiplexed stream once it has delivered what it holds."""
         for stream in self._streams:
             stream.events.close()
+
+    def _need_maker(self) -> ChangeMaker:
+        if self._maker is None:
+            raise RequestError("this router takes no admin calls", code=pb.ERROR_CODE_FORBIDDEN)
+        return self._maker
 
     @asynccontextmanager
     async def _serving(self, context: grpc.aio.ServicerContext, admin_call: str = "") -> AsyncIterator[str]:

@@ -39,6 +39,8 @@ class Turn:
     abort: Callable[[], None] | None
     # The id of the node that had its KV at the end.
     home_id: str = ""
+    # The weights and adapter that made that KV.
+    model: str = ""
     tokens: "array[int]" = field(default_factory=lambda: array("I"))
     children: "list[Turn]" = field(default_factory=list)
 

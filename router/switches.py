@@ -38,14 +38,14 @@ class RoleSwitches:
 
     def _why_needed(self, node: NodeView) -> str:
         role = node.member.role
-        ready = list(self._fleet.ready(role))
+        ready = self._fleet.expected(role).nodes
         if node not in ready or any(other is not node and other.id not in self._switching for other in ready):
             return ""
         last = f"it is the last ready {role_name(role)} node"
         if role == ROLE_DECODE:
             return f"{last}, so nothing could be generated; switch another node to decode first"
         assert role == ROLE_PREFILL
-        if any(each.capacity.computes_prompts for each in (node, *self._fleet.ready(ROLE_DECODE))):
+        if any(each.capacity.computes_prompts for each in (node, *self._fleet.expected(ROLE_DECODE).nodes)):
             return ""
         return f"{last}, and under --local-prefill never no other node computes prompts"
 

@@ -1,0 +1,1 @@
+"""Changes of the model while it serves: weights, adapters, pauses and memory."""
