@@ -7,10 +7,10 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from typing import Protocol
 
-import psutil
 import torch
 from torch import Tensor
 
+from baton.cluster.machine import free_host_bytes
 from baton.engine.memory import gibibytes
 
 
@@ -39,7 +39,7 @@ class GpuLoan:
         torch.cuda.synchronize(self._pool.device)
         if weights:
             tensors = [tensor for tensor in tensors_in(self._weight_holders) if tensor.is_cuda]
-            _require("host memory", _storage_bytes(tensors), psutil.virtual_memory().available)
+            _require("host memory", _storage_bytes(tensors), free_host_bytes())
             move_in_place(tensors, torch.device("cpu"))
             self._weights_on_host = tensors
         if kv_cache:
