@@ -41,6 +41,9 @@ class Connection:
         """Starts TLS: as the client if there is a name to check, else as the server."""
         self._socket = context.wrap_socket(self._socket, server_side=server_name is None, server_hostname=server_name)
 
+    def allow_silence(self, timeout_s: float) -> None:
+        self._socket.settimeout(timeout_s)
+
     def move_whole_blocks(self) -> None:
         """From now on a payload takes one system call, and so gives up and regains the interpreter's lock only once.
 

@@ -18,6 +18,7 @@ from baton.bootstrap.gate import Gate
 from baton.bootstrap.greeter import Greeter
 from baton.bootstrap.landings import Landings
 from baton.bootstrap.link import SocketLink
+from baton.bootstrap.model_transfer import MODEL, Export, answer_model_request
 from baton.bootstrap.probe import PROBE, answer_probe
 from baton.bootstrap.room import Delivery, LinkDown, PairingError
 from baton.bootstrap.transport import Transport, Unpacker
@@ -52,9 +53,12 @@ class Bootstrap:
         self._post = post
         self._dialled: dict[str, SocketLink] = {}
         self._accepted: dict[int, SocketLink] = {}
+        self._export: Export | None = None
         self._pool_gate = Gate("the node has released its KV cache")
 
-    def serve(self, listener: socket.socket) -> None:
+    def serve(self, listener: socket.socket, export: Export | None = None) -> None:
+        """With `export`, peers can also fetch the model."""
+        self._export = export
         listener.setblocking(True)
         _start_thread(self._accept, listener)
 
@@ -67,23 +71,22 @@ class Bootstrap:
             _start_thread(self._call, link, peer, secrets.randbits(64))
         return link
 
-    def close_links(self, why: str) -> None:
-        """Peers dial again when they need to. For the step loop's thread."""
-        for link in [*self._dialled.values(), *self._accepted.copy().values()]:
-            link.close(why)
-
     def suspend(self) -> None:
         """Once this returns, no thread or transport here holds this node's pool or a peer's, until `resume`."""
         self._pool_gate.shut()
-        self.close_links(self._pool_gate.refusal)
+        self._close_links()
         while not self._pool_gate.wait_until_empty(CLOSE_AGAIN_S):
-            self.close_links(self._pool_gate.refusal)  # a caller may have been on its way in
+            self._close_links()  # a caller may have been on its way in
         self._transports = {}
 
     def resume(self, transports: list[Transport], shared_pool: SharedPool | None) -> None:
         self._transports = {transport.name: transport for transport in transports}
         self._shared_pool = shared_pool
         self._pool_gate.open()
+
+    def _close_links(self) -> None:
+        for link in [*self._dialled.values(), *self._accepted.copy().values()]:
+            link.close(self._pool_gate.refusal)
 
     def _call(self, link: SocketLink, peer: Peer, link_id: int) -> None:
         with link.guarding(), self._greeter.call(peer, link_id) as (connection, welcome):
@@ -134,6 +137,8 @@ class Bootstrap:
                 hello, proof = self._greeter.answer(connection)
                 if hello.transport == PROBE:
                     return answer_probe(connection, proof)
+                if hello.transport == MODEL and self._export:
+                    return answer_model_request(connection, proof, self._export)
                 with self._pool_gate.inside():
                     (self._send_pages if hello.transport else self._take_requests)(connection, hello, proof)
         except OSError as error:

@@ -24,6 +24,7 @@ from baton.engine.lending import GpuLoan
 from baton.engine.memory import Memory, PoolSizer, gibibytes
 from baton.engine.runner import CpuRunner, GpuRunner, Stepper
 from baton.engine.sampler import Sampler
+from baton.engine.updates.live import LiveWeights
 from baton.kernels.attention_work import Geometry
 from baton.kernels.batch import BatchBuilder
 from baton.kernels.fp8 import FP8, require_fp8
@@ -60,6 +61,7 @@ class LoadedModel:
     # An encoder has none.
     stepper: Stepper | None
     hidden_size: int
+    weights: LiveWeights
     causal: bool = True
     # Runs a function on the thread that computes the steps, and waits for it.
     on_step_thread: Callable[[Callable[[], None]], None] = lambda work: work()
@@ -183,8 +185,9 @@ def _load(settings: Settings, allocate_pool: AllocatePool, progress: Callable[[s
         number_format=_number_format(weights, pool_dtype),
         stepper=stepper,
         hidden_size=architecture.hidden_size,
+        weights=_live_weights(settings, weights, architecture),
         adapters=adapters,
-        loan=GpuLoan(pool, (model, weights, adapters), runner) if isinstance(runner, GpuRunner) else None,
+        loan=GpuLoan(pool, (model, weights.places, adapters), runner) if isinstance(runner, GpuRunner) else None,
         on_step_thread=runner.on_step_thread,
     )
 
@@ -223,10 +226,15 @@ def _load_encoder(settings: Settings, allocate_pool: AllocatePool, progress: Cal
         number_format=_number_format(weights, dtype),
         stepper=None,
         hidden_size=config.hidden_size,
+        weights=_live_weights(settings, weights, config),
         causal=False,
-        loan=GpuLoan(pool, (model, weights), None) if pool.is_cuda else None,
+        loan=GpuLoan(pool, (model, weights.places), None) if pool.is_cuda else None,
         on_step_thread=runner.on_step_thread,
     )
+
+
+def _live_weights(settings: Settings, weights: Weights, architecture: Architecture | BertConfig) -> LiveWeights:
+    return LiveWeights(weights, architecture, read_overrides(settings.json_model_override_args), settings.is_embedding)
 
 
 def _decoder_weights(

@@ -67,7 +67,8 @@ class EngineAdmin:
     def take_calls(self, command: EngineCommand) -> EngineCommand:
         """For the thread that receives commands, before it passes each on."""
         for call in command.frame.calls:
-            self._chores.put(partial(self._obey, command.frame.router_id, call))
+            if not call.HasField("model_call"):
+                self._chores.put(partial(self._obey, command.frame.router_id, call))
         if command.drain:
             self._chores.put(self._speed_up)
         return command

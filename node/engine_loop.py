@@ -22,6 +22,7 @@ from baton.cluster.model_files import model_digest
 from baton.cluster.secret import cluster_secret
 from baton.cluster.settings import Settings
 from baton.cluster.tls import mutual_tls
+from baton.engine.adapters import starting_adapters
 from baton.engine.core.pacing import Pacer
 from baton.engine.core.page_pool import PagePool
 from baton.engine.core.scheduler import Scheduler
@@ -33,12 +34,15 @@ from baton.engine.processors import load_processors
 from baton.engine.tiers.opening import open_tiers
 from baton.node.calibration import calibrate
 from baton.node.engine_admin import EngineAdmin, new_admin
+from baton.node.follower import Follower, Origin
 from baton.node.grammar_tokenizer import grammar_tokenizer
 from baton.node.inbox import Inbox
 from baton.node.launch import Launch
+from baton.node.lending import Lending
+from baton.node.live_model import LiveModel
 from baton.node.worker import Worker
 from baton.proto.cluster_pb2 import Capacity, Fingerprint
-from baton.proto.node_pb2 import EngineCommand, EngineReport
+from baton.proto.node_pb2 import EngineCommand, EngineReport, Peer
 
 IDLE_WAKE_S = 1.0
 LOAD_INTERVAL_S = 0.05
@@ -66,14 +70,11 @@ def run_engine(launch: Launch, receive: Callable[[], bytes], report: Callable[[E
     wake = partial(inbox.put, EngineCommand())
     greeter = Greeter(launch.node_id, capacity.fingerprint, cluster_secret(settings), mutual_tls(settings))
     bootstrap = Bootstrap(greeter, make_transports(model.pool, memory.leases), memory.describe(model.pool), inbox.put)
-    pool = PagePool(model.pool.shape[1], settings.page_size)
-    pacer = Pacer(settings.itl_target / 1000, model.row_multiple) if settings.itl_target else None
-    engine = Engine(
-        Scheduler(pool, model.chunk_tokens, settings.max_running_requests, pacer, model.causal), model.runner
-    )
+    engine = Engine(_scheduler(settings, model), model.runner)
     guides = Guides(load_tokenizer, model.vocab_size, min(usable_cores(), MOST_MASK_THREADS), wake)
     generates = model.causal and not settings.is_embedding
     meter = calibrate(model.runner, capacity) if generates else StepMeter()
+    tiers = open_tiers(settings, model, capacity.fingerprint, engine.scheduler, meter, wake)
     worker = Worker(
         engine,
         model.context_length,
@@ -85,39 +86,69 @@ def run_engine(launch: Launch, receive: Callable[[], bytes], report: Callable[[E
         meter,
         always_fetch=settings.kv_prefetch == "always",
         clock=time.monotonic,
-        tiers=open_tiers(settings, model, capacity.fingerprint, engine.scheduler, meter, wake),
+        tiers=tiers,
     )
+    lending = Lending(model, memory, bootstrap, make_transports, engine.scheduler, tiers)
+    live = LiveModel(
+        model, lending, greeter, settings.max_loaded_loras, lambda what: report(EngineReport(progress=what))
+    )
+    capacity.max_adapters, capacity.adapter_slots = live.max_adapters, live.adapter_slots
+    follower = _follower(launch, worker, live, model.weights_digest, wake)
     admin = new_admin(launch, model, worker, capacity, greeter, report, wake)
 
     def read_commands() -> None:
         while True:
             inbox.put(admin.take_calls(EngineCommand.FromString(receive())))
 
-    bootstrap.serve(socket.socket(fileno=launch.listener_fd))
+    bootstrap.serve(socket.socket(fileno=launch.listener_fd), live.export)
     threading.Thread(target=read_commands, name="commands", daemon=True).start()
     gc.freeze()  # or each full collection would walk torch's modules in the middle of a step
-    report(EngineReport(capacity=capacity, load=worker.load()))
-    _step_forever(worker, admin, inbox, report)
+    report(EngineReport(capacity=capacity, load=worker.load(), holdings=follower.holdings))
+    _step_forever(worker, follower, admin, inbox, report)
 
 
-def _step_forever(worker: Worker, admin: EngineAdmin, inbox: Inbox, report: Callable[[EngineReport], None]) -> NoReturn:
+def _scheduler(settings: Settings, model: LoadedModel) -> Scheduler:
+    pool = PagePool(model.pool.shape[1], settings.page_size)
+    pacer = Pacer(settings.itl_target / 1000, model.row_multiple) if settings.itl_target else None
+    slots = model.adapters.slots if model.adapters else None
+    return Scheduler(pool, model.chunk_tokens, settings.max_running_requests, pacer, model.causal, slots)
+
+
+def _follower(launch: Launch, worker: Worker, live: LiveModel, digest: str, wake: Callable[[], None]) -> Follower:
+    def start(work: Callable[[], None]) -> None:
+        def work_and_wake() -> None:
+            work()
+            wake()
+
+        threading.Thread(target=work_and_wake, name="baton-model", daemon=True).start()
+
+    settings = launch.settings
+    path = "" if settings.load_format == "dummy" else settings.model
+    origin = Origin(settings.weight_version, digest, path, live.load_adapters(starting_adapters(settings)))
+    return Follower(Peer(id=launch.node_id, bootstrap_address=launch.bootstrap_address), worker, live, origin, start)
+
+
+def _step_forever(
+    worker: Worker, follower: Follower, admin: EngineAdmin, inbox: Inbox, report: Callable[[EngineReport], None]
+) -> NoReturn:
     next_load_at, last_load = 0.0, worker.load()
     while True:
-        wait_s = min(max(0, worker.tiers.deadline - time.monotonic()), IDLE_WAKE_S) if worker.tiers else IDLE_WAKE_S
+        wait_s = min(max(0, min(worker.tiers.deadline, follower.deadline) - time.monotonic()), IDLE_WAKE_S)
         has_work = worker.engine.busy or worker.engine.scheduler.pool.log.has_pieces_left
         for event, arrived in inbox.take(0 if has_work else wait_s):
-            worker.handle(event, arrived)
+            follower.handle(event, arrived)
         now = time.monotonic()
         admin.step(now)
+        follower.advance(now)
 
-        message = worker.take_report()
+        message = follower.take_report()
         if now >= next_load_at or not worker.engine.busy:
             load = worker.load()
             # An idle node wakes for every block that lands, and has no news then.
             if now >= next_load_at or load != last_load:
                 message.load.CopyFrom(load)
                 next_load_at, last_load = now + LOAD_INTERVAL_S, load
-        if message.frames or message.records or message.HasField("load") or message.drained:
+        if message.ListFields():
             report(message)
 
 

@@ -26,7 +26,9 @@ from baton.proto.node_pb2 import EngineCommand, EngineReport
 WATCH_INTERVAL_S = 0.5
 FROZEN_TIMEOUT_S = 2.0
 STALLED_AFTER_S = 30.0
-# A loaded engine that reports `progress` is about to do something slow, and may be silent for this long.
+# A loaded engine that reports `progress` alone is about to do something slow. It may take this long over it,
+SLOW_WORK_S = 600.0
+# and may fall silent again within this time.
 EXCUSED_S = 60.0
 
 log = logging.getLogger(__name__)
@@ -76,10 +78,11 @@ class EngineProcess:
             report = EngineReport.FromString(data)
             if report.start_error:
                 raise StartError(report.start_error)
-            if report.progress and self._loaded:
+            is_excuse = self._loaded and bool(report.progress) and not report.HasField("holdings")
+            if is_excuse:
                 self._excused_s = EXCUSED_S
             self._loaded |= report.HasField("capacity")
-            self._silent_s = 0.0
+            self._silent_s = -SLOW_WORK_S if is_excuse else 0.0
             on_report(report)
             data = await self._reports.recv()
 

@@ -7,7 +7,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
 from baton.node.stages import StageMetrics
-from baton.proto.cluster_pb2 import Load
+from baton.proto.cluster_pb2 import Holdings, Load
 from baton.proto.node_pb2 import EngineReport
 
 GAUGES = {
@@ -20,6 +20,7 @@ COUNTERS = {
     "kv_tokens_received": "Positions whose KV arrived from another node.",
     "tokens_generated": "Tokens sampled here.",
     "retractions": "Running requests that gave their pages up, to be computed again.",
+    "adapters_paged_in": "Times that an adapter was brought to the device.",
 }
 TIER_COUNTERS = {
     "hit_tokens": "Tokens whose KV was found in a tier, and so not computed.",
@@ -48,13 +49,16 @@ class NodeMetrics:
             self._collector.kv_bytes_per_token = report.capacity.kv_bytes_per_token
         if report.HasField("load"):
             self._collector.load = report.load
+        if report.HasField("holdings"):
+            self._collector.holdings = report.holdings
         self._stages.observe(report.records)
 
 
 class LoadCollector(Collector):
     def __init__(self) -> None:
-        # Replaced whole, since another thread reads it.
+        # Replaced whole, since another thread reads them.
         self.load = Load()
+        self.holdings = Holdings()
         self.kv_bytes_per_token = 0
 
     def collect(self) -> Iterator[Metric]:
@@ -71,6 +75,14 @@ class LoadCollector(Collector):
             pages.add_metric([state], getattr(load.kv_pages, state))
         yield pages
         yield from _tier_metrics(load)
+        yield from _model_metrics(self.holdings)
+
+
+def _model_metrics(holdings: Holdings) -> Iterator[Metric]:
+    updates, adapters = holdings.weights.number, len({adapter.digest for adapter in holdings.adapters})
+    yield GaugeMetricFamily("baton_node_weight_updates", "Updates that led to the weights that it holds.", updates)
+    yield GaugeMetricFamily("baton_node_adapters", "Adapters in host memory.", adapters)
+    yield GaugeMetricFamily("baton_node_model_trouble", "1 while it cannot get what is wanted.", bool(holdings.trouble))
 
 
 def _tier_metrics(load: Load) -> Iterator[Metric]:

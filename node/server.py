@@ -21,12 +21,22 @@ from baton.cluster.settings import Settings
 from baton.cluster.tls import mutual_tls
 from baton.cluster.tracing import open_tracer
 from baton.node.engine_process import EngineLost, EngineProcess
+from baton.node.follower import order
 from baton.node.metrics import NodeMetrics
 from baton.node.service import NodeService
 from baton.node.spans import JobSpans
 from baton.proto import node_pb2, node_pb2_grpc
 from baton.proto.admin_pb2 import AdminRequest, AdminResult
-from baton.proto.cluster_pb2 import STATE_DRAINING, STATE_PAUSED, STATE_READY, STATE_STARTING, Member, Role
+from baton.proto.cluster_pb2 import (
+    STATE_DRAINING,
+    STATE_PAUSED,
+    STATE_READY,
+    STATE_STARTING,
+    Capacity,
+    Member,
+    ModelState,
+    Role,
+)
 
 HEALTH_INTERVAL_S = 0.5
 DRAIN_POLL_S = 0.05
@@ -88,27 +98,34 @@ class _Node:
         metrics: NodeMetrics,
         spans: JobSpans,
     ) -> None:
-        self.service = NodeService(member, secret, engine.send, self._answer)
+        self.service = NodeService(member, secret, engine.send, self._answer, self._hear)
         self._member = member
         self._engine = engine
         self._membership = membership
         self._metrics = metrics
         self._spans = spans
         self._drained = asyncio.Event()
+        # As the engine last gave them: with the weights of its start, and why it takes no work.
+        self._capacity = Capacity()
+        self._obstacle = ""
 
     async def live(self, stop: asyncio.Event, health: Health) -> None:
+        has_caught_up = False
         while not stop.is_set():
             self._update(routers=self.service.routers)
             if self._member.state != STATE_STARTING:
-                # A step loop that has gone quiet gets no new work, while the watchdog makes up its mind.
-                self._update(state=STATE_PAUSED if self._engine.stalled else STATE_READY)
-                await health.set_serving(not self._engine.stalled)
+                self._update(**self._standing())
+                # A pause is no fault. But a rolling update must not go on before this node has caught up.
+                member = self._member
+                has_caught_up |= member.state == STATE_READY or member.holdings.generation == member.wanted.generation
+                await health.set_serving(has_caught_up and not self._engine.stalled)
             with suppress(TimeoutError):
                 await asyncio.wait_for(stop.wait(), HEALTH_INTERVAL_S)
         if self._member.state == STATE_STARTING:
             return
         log.info("draining")
-        self._update(state=STATE_DRAINING)
+        self._update(state=STATE_DRAINING, progress="")
+        self._engine.send(node_pb2.EngineCommand(leaving=True))
         await health.set_serving(False)
         while self.service.holders:
             await asyncio.sleep(DRAIN_POLL_S)
@@ -117,20 +134,42 @@ class _Node:
 
     def on_report(self, report: node_pb2.EngineReport) -> None:
         self.service.relay(report)
-        if report.progress and self._member.state == STATE_STARTING:
-            self._update(progress=report.progress)
-        if report.HasField("capacity") and self._member.state != STATE_STARTING:
-            self._update(capacity=report.capacity)
-        elif report.HasField("capacity"):
-            capacity = report.capacity
-            self._update(capacity=capacity, load=report.load, state=STATE_READY, progress="")
-            log.info("%s is ready on %s, with KV for %d tokens", self._member.id, capacity.device, capacity.kv_tokens)
         if report.HasField("load"):
             self._update(load=report.load)
+        if report.HasField("capacity") or report.HasField("holdings"):
+            self._follow(report)
+        elif report.progress and self._member.state == STATE_STARTING:
+            self._update(progress=report.progress)
         self._metrics.on_report(report)
         self._spans.report(report.records)
         if report.drained:
             self._drained.set()
+
+    def _follow(self, report: node_pb2.EngineReport) -> None:
+        """One record has the new holdings with their fingerprint and state, so that no router sees half a change."""
+        member, holdings = self._member, self._member.holdings
+        if report.HasField("capacity"):
+            self._capacity = report.capacity
+        if report.HasField("holdings"):
+            holdings, self._obstacle = report.holdings, report.progress
+        if member.state == STATE_STARTING and order(report.wanted) < order(member.wanted):
+            return  # the engine has yet to read what came while it loaded
+        capacity = Capacity()
+        capacity.CopyFrom(self._capacity)
+        capacity.fingerprint.weights = holdings.weights.id or capacity.fingerprint.weights
+        self._update(capacity=capacity, holdings=holdings, **{} if member.state == STATE_DRAINING else self._standing())
+        if member.state == STATE_STARTING:
+            standing = "has loaded" if self._obstacle else "is ready"
+            log.info("%s %s on %s, with KV for %d tokens", member.id, standing, capacity.device, capacity.kv_tokens)
+
+    def _standing(self) -> dict[str, Any]:
+        # A step loop that has gone quiet gets no new work, while the watchdog makes up its mind.
+        obstacle = "its step loop is silent" if self._engine.stalled else self._obstacle
+        return {"state": STATE_PAUSED if obstacle else STATE_READY, "progress": obstacle}
+
+    def _hear(self, wanted: ModelState) -> None:
+        if wanted.generation and order(wanted) > order(self._member.wanted):
+            self._update(wanted=wanted)
 
     def _answer(self, request: AdminRequest) -> AdminResult | None:
         if self._member.state == STATE_STARTING:

@@ -9,7 +9,7 @@ from baton.cluster.channels import serve_stream
 from baton.cluster.outgoing import Outgoing
 from baton.cluster.secret import WRONG_SECRET, Handshake
 from baton.proto.admin_pb2 import AdminRequest, AdminResult
-from baton.proto.cluster_pb2 import Member
+from baton.proto.cluster_pb2 import Member, ModelState
 from baton.proto.node_pb2 import EngineCommand, EngineReport, NodeFrame, RouterFrame
 from baton.proto.node_pb2_grpc import NodeServicer
 
@@ -19,7 +19,7 @@ GREETING_TIMEOUT_S = 10.0
 
 
 class NodeService(NodeServicer):
-    """`answer` gets each admin call first, and leaves it to the engine by returning None."""
+    """`answer` gets each call first, and leaves it to the engine by returning None. `hear` gets each wanted state."""
 
     def __init__(
         self,
@@ -27,7 +27,9 @@ class NodeService(NodeServicer):
         secret: str,
         command: Callable[[EngineCommand], None],
         answer: Callable[[AdminRequest], AdminResult | None] = lambda _: None,
+        hear: Callable[[ModelState], None] = lambda _: None,
     ) -> None:
+        self._hear = hear
         self._answer = answer
         self._member = member
         self._secret = secret
@@ -44,6 +46,7 @@ class NodeService(NodeServicer):
         stream = self._streams[router_id] = Outgoing(NodeFrame)
         stream.message().member.CopyFrom(self._member)
         self.holders.add(router_id)
+        self._command(EngineCommand(frame=RouterFrame(router_id=router_id)))  # from now on, a change waits for it
         try:
             await serve_stream(context, self._forward(frames, router_id, stream), stream)
         finally:
@@ -94,6 +97,8 @@ class NodeService(NodeServicer):
             command = EngineCommand()
             command.frame.CopyFrom(frame)  # twice as quick as the constructor, for a long prompt
             command.frame.router_id = router_id
+            if frame.HasField("needs"):
+                self._hear(frame.needs.wanted)
             for call in frame.calls:
                 if (result := self._answer(call.request)) is not None:
                     command.frame.calls.remove(call)
