@@ -7,8 +7,8 @@ import signal
 import pytest
 import torch
 
-from tests.e2e.calls import LLAMA_8B_SHAPE, body, exact, generate, generate_all, total
-from tests.running import running_cluster
+from tests.e2e.calls import ADMIN_KEY, LLAMA_8B_SHAPE, body, exact, generate, generate_all, total
+from tests.running import http, running_cluster
 
 pytestmark = pytest.mark.gpu
 
@@ -19,7 +19,7 @@ REQUEST = body(random.Random(0).choices(VOCAB, k=500), 24, seed=1, temperature=0
 @pytest.fixture(scope="module")
 def cluster():
     flags = ["--load-format=dummy", "--deterministic", "--transport=ipc", "--no-restart", "--kv-tokens=65536"]
-    with running_cluster(LLAMA_8B_SHAPE, *flags) as cluster:
+    with running_cluster(LLAMA_8B_SHAPE, *flags, f"--admin-key={ADMIN_KEY}") as cluster:
         yield cluster
 
 
@@ -33,6 +33,24 @@ def test_1000_runs_under_changing_load_give_one_answer(cluster):
         ]
         answers += map(exact, generate_all(cluster, others + runs)[len(others) :])
     assert len(set(answers)) == 1 and len(set(answers[0][0])) > 10
+    assert total(cluster, "decode", "prompt_tokens_computed") == 0
+
+
+def test_a_trainer_gets_the_memory_and_a_resume_waits_for_it_to_give_it_back(cluster):
+    def lend(verb):
+        headers = {"Authorization": f"Bearer {ADMIN_KEY}"}
+        return http.post(f"{cluster.url}/{verb}_memory_occupation", json={}, headers=headers)
+
+    answer, free_bytes = exact(generate(cluster, REQUEST)), torch.cuda.mem_get_info()[0]
+    lend("release").raise_for_status()
+    # Twice 16 GB of weights and 8.6 of pool.
+    trainer = torch.ones(free_bytes + int(49e9), dtype=torch.uint8, device="cuda")
+    refused = lend("resume")
+    assert refused.is_error and "memory on cuda:0" in refused.json()["message"]
+    del trainer
+    torch.cuda.empty_cache()
+    lend("resume").raise_for_status()
+    assert exact(generate(cluster, REQUEST)) == answer
     assert total(cluster, "decode", "prompt_tokens_computed") == 0
 
 
