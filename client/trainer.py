@@ -7,6 +7,7 @@ import ctypes
 import json
 from collections.abc import Iterable, Iterator, Mapping
 from datetime import timedelta
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -91,8 +92,9 @@ class TrainerGroup:
         server = dist.TCPStore(master_address, master_port, world_size, True, timeout, wait_for_workers=False)
         # Where torch keeps the keys of a named group.
         store = dist.PrefixStore(f"{group_name}/{group_name}//{self._device}/", server)
-        make = dist.ProcessGroupNCCL if backend == "nccl" else dist.ProcessGroupGloo
-        self._backend: dist.ProcessGroupGloo | dist.ProcessGroupNCCL | None = make(store, 0, world_size, timeout)
+        # torch's stubs lack a part of these classes.
+        make: Any = dist.ProcessGroupNCCL if backend == "nccl" else dist.ProcessGroupGloo
+        self._backend = make(store, 0, world_size, timeout)
 
     def broadcast(self, tensors: NamedTensors) -> None:
         """Sends them in order, while another thread makes the call that announces their `tensor_specs`."""

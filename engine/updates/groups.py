@@ -111,7 +111,7 @@ class Group:
         except OSError:
             pass
         if rest:
-            raise self._fail(f"broke while waiting for {awaited}, as it does if a tensor is larger than announced")
+            raise self._fail(f"lost the trainer, or got more bytes than announced, while waiting for {awaited}")
         return buffer
 
     def _send(self, data: bytes) -> None:

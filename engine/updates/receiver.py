@@ -16,6 +16,7 @@ import sys
 import threading
 import time
 from datetime import timedelta
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -37,14 +38,12 @@ class Rank:
     def connect(self) -> None:
         """Waits for rank 0, which under NCCL may only turn up at its first broadcast."""
         store, rank, size = self._group_store(), self._join.rank_offset, self._join.world_size
-        if self._device.type == "cpu":
-            self._backend: dist.ProcessGroupGloo | dist.ProcessGroupNCCL = dist.ProcessGroupGloo(
-                store, rank, size, PATIENCE
-            )
-            return
-        torch.cuda.set_device(self._device)
-        self._backend = dist.ProcessGroupNCCL(store, rank, size, PATIENCE)
-        self._backend.eager_connect_single_device(self._device)
+        # torch's stubs lack a part of these classes.
+        make: Any = dist.ProcessGroupNCCL if self._join.backend == "nccl" else dist.ProcessGroupGloo
+        self._backend = make(store, rank, size, PATIENCE)
+        if self._join.backend == "nccl":
+            torch.cuda.set_device(self._device)
+            self._backend.eager_connect_single_device(self._device)
 
     def receive(self, size_bytes: int) -> memoryview:
         # These bits are NaN in every float, so a tensor that is shorter than announced is refused.
