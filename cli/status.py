@@ -1,6 +1,7 @@
 """`baton status`."""
 
 import json
+from collections.abc import Iterator
 from typing import Any
 
 import click
@@ -12,7 +13,7 @@ from baton.cluster.settings import Settings
 
 HEADINGS = (
     *("ID", "STATE", "HOST", "PID", "RUNNING", "WAITING"),
-    *("PAGES", "IN USE", "CACHED", "PREFILLED", "RECEIVED", "ROLE"),
+    *("PAGES", "IN USE", "CACHED", "PREFILLED", "RECEIVED", "ROLE", "WEIGHTS"),
 )
 
 
@@ -21,7 +22,7 @@ def status(**flags: Any) -> None:
     """Show a running cluster.
 
     PREFILLED counts the prompt tokens that a node computed, and RECEIVED those whose KV came from another node.
-    ROLE is the node's role now; its id keeps the one that it started with.
+    ROLE is the node's role now; its id keeps the one that it started with. WEIGHTS is the version that it holds.
     """
     settings = Settings(**flags)
     with connect(server_url(settings), settings.api_key) as http:
@@ -34,6 +35,26 @@ def status(**flags: Any) -> None:
     for kind in ("nodes", "routers"):
         if not cluster[kind]:
             click.echo(f"No {kind}.")
+    for line in _model_lines(cluster):
+        click.echo(_shown(line))
+
+
+def _model_lines(cluster: dict[str, Any]) -> Iterator[str]:
+    """An older gateway reports none of this."""
+    if version := cluster.get("weight_version"):
+        yield f"Weight version: {version}"
+    if adapters := cluster.get("adapters"):
+        yield f"Adapters: {', '.join(adapters)}"
+    if cluster.get("paused"):
+        yield f"Generation is paused ({cluster['pause_mode']}) until /continue_generation."
+    if released := cluster.get("released"):
+        yield f"Memory is released ({', '.join(released)}) until /resume_memory_occupation."
+    yield from (f"{node['id']}: {node['trouble']}" for node in cluster["nodes"] if node.get("trouble"))
+
+
+def _shown(text: str) -> str:
+    """A caller's name must not steer the terminal."""
+    return text if text.isprintable() else ascii(text)
 
 
 def _node_row(node: dict[str, Any]) -> list[object]:
@@ -43,6 +64,7 @@ def _node_row(node: dict[str, Any]) -> list[object]:
         node["prompt_tokens_computed"],
         node["kv_tokens_received"],
         node["role"] if node["role"] in ("prefill", "decode") else "",
+        _shown(node.get("weight_version") or ""),
     ]
 
 

@@ -1,16 +1,23 @@
 """The admin calls, with plain values in and out."""
 
-from collections.abc import Iterable, Sequence
+import asyncio
+import os
+from collections.abc import AsyncIterator, Iterable, Sequence
 from typing import Any, Literal, NamedTuple, Self
 
 from google.protobuf.json_format import MessageToDict
 
+from baton.client import model_calls
 from baton.client.aio import DEFAULT_ADDRESS
+from baton.client.changes import Bytes
 from baton.client.client import Client
+from baton.client.model_calls import DEFAULT_GROUP, Changed, PauseMode, RunningRequests
 from baton.cluster.errors import RequestError
 from baton.cluster.tls import MutualTls
 from baton.proto import admin_pb2 as pb
+from baton.proto import model_pb2
 from baton.proto.cluster_pb2 import ROLE_DECODE, ROLE_PREFILL
+from baton.proto.model_pb2 import ChangeModelRequest
 
 ROLES = {"prefill": ROLE_PREFILL, "decode": ROLE_DECODE}
 
@@ -42,10 +49,18 @@ def _tidied(value: Any) -> Any:
     return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
+async def _pieces(source: Iterable[Bytes]) -> AsyncIterator[Bytes]:
+    """Read in a thread, since a piece may come from a disk or a GPU."""
+    pieces = iter(source)
+    while (piece := await asyncio.to_thread(lambda: next(pieces, None))) is not None:
+        yield piece
+
+
 class AsyncAdmin:
     """Use as `async with AsyncAdmin(addresses, admin_key=KEY) as admin`.
 
-    A call that the router refuses raises `RequestError`. One that fails at a node has that in the node's `Answer`.
+    A call that the router refuses raises `RequestError`. One that fails at a node has that in the node's `Answer`,
+    except that a change of the model is made on all nodes, or raises.
     """
 
     def __init__(
@@ -60,6 +75,9 @@ class AsyncAdmin:
         return self
 
     async def __aexit__(self, *exception: object) -> None:
+        await self.close()
+
+    async def close(self) -> None:
         await self._client.close()
 
     async def set_role(self, node: str, role: Literal["prefill", "decode"]) -> Answer:
@@ -128,6 +146,98 @@ class AsyncAdmin:
 
     async def measure_bandwidth(self, nodes: Ids = None, *, source: str) -> list[Answer]:
         return await self._call(nodes, measure_bandwidth=pb.MeasureBandwidth(source=source))
+
+    async def load_lora_adapter(
+        self, lora_name: str, lora_path: str | os.PathLike[str], pinned: bool = False
+    ) -> Changed:
+        call = model_pb2.LoadAdapter(name=lora_name, path=os.fspath(lora_path), pinned=pinned)
+        return await self._change(ChangeModelRequest(load_adapter=call))
+
+    async def unload_lora_adapter(self, lora_name: str) -> Changed:
+        """Waits for the requests that use it."""
+        return await self._change(ChangeModelRequest(unload_adapter=model_pb2.UnloadAdapter(name=lora_name)))
+
+    async def update_weights_from_disk(
+        self,
+        model_path: str | os.PathLike[str],
+        *,
+        weight_version: str = "",
+        running_requests: RunningRequests | None = None,
+    ) -> Changed:
+        return await self._change(
+            model_calls.update(weight_version, running_requests, model_path=os.fspath(model_path))
+        )
+
+    async def update_weights_from_tensor(
+        self,
+        tensors: Bytes | Iterable[Bytes] | model_pb2.CudaTensors,
+        *,
+        weight_version: str = "",
+        running_requests: RunningRequests | None = None,
+    ) -> Changed:
+        """Takes a safetensors file, whole or in pieces, or handles to tensors on the nodes' GPU."""
+        if isinstance(tensors, model_pb2.CudaTensors):
+            return await self._change(model_calls.update(weight_version, running_requests, cuda_ipc=tensors))
+        call = model_calls.update(weight_version, running_requests, safetensors=model_pb2.Upload())
+        return await self._change(call, _pieces([tensors] if isinstance(tensors, Bytes) else tensors))
+
+    async def init_weights_update_group(
+        self,
+        master_address: str,
+        master_port: int,
+        rank_offset: int,
+        world_size: int,
+        group_name: str = DEFAULT_GROUP,
+        backend: str = "",
+    ) -> Changed:
+        """Returns once the group is whole, so the trainer must join it meanwhile."""
+        call = model_pb2.JoinGroup(
+            master_address=master_address,
+            master_port=master_port,
+            rank_offset=rank_offset,
+            world_size=world_size,
+            group_name=group_name,
+            backend=backend,
+        )
+        return await self._change(ChangeModelRequest(join_group=call))
+
+    async def update_weights_from_distributed(
+        self,
+        names: Sequence[str],
+        dtypes: Sequence[object],
+        shapes: Sequence[Sequence[int]],
+        group_name: str = DEFAULT_GROUP,
+        *,
+        weight_version: str = "",
+        running_requests: RunningRequests | None = None,
+    ) -> Changed:
+        """Rank 0 must broadcast these tensors meanwhile, in this order."""
+        source = model_calls.broadcast(group_name, names, dtypes, shapes)
+        return await self._change(model_calls.update(weight_version, running_requests, broadcast=source))
+
+    async def destroy_weights_update_group(self, group_name: str = DEFAULT_GROUP) -> Changed:
+        return await self._change(ChangeModelRequest(leave_group=model_pb2.LeaveGroup(group_name=group_name)))
+
+    async def get_weights_by_name(self, name: str, truncate_size: int = 100) -> list[Any]:
+        """The tensor's first rows, as nested lists."""
+        call = model_pb2.GetWeightsRequest(name=name, truncate_size=truncate_size)
+        return model_calls.nested_values(await self._client.get_weights(call, self._key))
+
+    async def pause_generation(self, mode: PauseMode = "abort") -> Changed:
+        return await self._change(model_calls.pause(mode))
+
+    async def continue_generation(self) -> Changed:
+        return await self._change(ChangeModelRequest(continue_generation=model_pb2.ContinueGeneration()))
+
+    async def release_memory_occupation(self, tags: Iterable[str] = ()) -> Changed:
+        """The tags are "kv_cache" and "weights". No tag means both."""
+        return await self._change(ChangeModelRequest(release_memory=model_calls.memory(tags)))
+
+    async def resume_memory_occupation(self, tags: Iterable[str] = ()) -> Changed:
+        return await self._change(ChangeModelRequest(resume_memory=model_calls.memory(tags)))
+
+    async def _change(self, call: ChangeModelRequest, data: AsyncIterator[Bytes] | None = None) -> Changed:
+        return Changed.of(await self._client.change_model(call, self._key, data))
 
     async def _call(self, ids: Ids, **call: Any) -> list[Answer]:
         request = pb.AdminRequest(ids=[ids] if isinstance(ids, str) else ids, **call)

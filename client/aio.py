@@ -1,14 +1,16 @@
 """The Python client, for asyncio: plain values in and out."""
 
 import asyncio
+from collections import defaultdict
 from collections.abc import AsyncGenerator, AsyncIterator, Iterable, Sequence
 from contextlib import aclosing, asynccontextmanager, suppress
 from typing import Self, TypeVar, Unpack
 
 from baton.client.client import ROUTER_WAIT_S, Client
-from baton.client.merge import Merge
+from baton.client.merge import Merge, token_steps
 from baton.client.options import Json, Options, Prompt, build_request
 from baton.client.reply import Ranked, Reply
+from baton.client.together import MAX_BATCH_SIZE, Together
 from baton.cluster.errors import RequestError
 from baton.cluster.tls import MutualTls
 from baton.proto import inference_pb2 as pb
@@ -16,8 +18,6 @@ from baton.proto import inference_pb2 as pb
 T = TypeVar("T")
 
 DEFAULT_ADDRESS = "127.0.0.1:50051"
-# A batch's requests take turns, so that a large one does not overflow a router's queue by itself.
-WINDOW_REQUESTS = 256
 
 
 class AsyncBaton:
@@ -56,7 +56,7 @@ class AsyncBaton:
         )
 
     async def generate_batch(self, prompts: Iterable[Prompt], n: int = 1, **options: Unpack[Options]) -> list[Reply]:
-        """The first prompt's `n` choices, then the second's. One failure cancels the rest."""
+        """The first prompt's `n` choices, then the second's. Each 4096 are admitted as one, and a failure ends all."""
         requests = [build_request(prompt, options, n) for prompt in _several(prompts, "prompts")]
         if rid := options.get("rid"):
             for index, request in enumerate(requests):
@@ -74,8 +74,11 @@ class AsyncBaton:
                 if event.token_ids or event.text or event.HasField("finish"):
                     yield Reply.of(accepted, event)
 
-    async def embed(self, texts: Iterable[str | Sequence[int]], dimensions: int = 0) -> list[list[float]]:
-        return await self._results(_several(texts, "texts"), pb.GenerateRequest(embed=pb.Embed(dimensions=dimensions)))
+    async def embed(
+        self, texts: Iterable[str | Sequence[int]], dimensions: int = 0, *, lora_path: str = ""
+    ) -> list[list[float]]:
+        task = pb.GenerateRequest(embed=pb.Embed(dimensions=dimensions), lora_path=lora_path)
+        return await self._results(_several(texts, "texts"), task)
 
     async def rerank(self, query: str, documents: Iterable[str]) -> list[Ranked]:
         """Best first, by a cross-encoder's logit."""
@@ -88,11 +91,16 @@ class AsyncBaton:
         return sorted(ranked, key=lambda each: -each.score)
 
     async def score(
-        self, prompts: Iterable[Prompt], label_token_ids: Sequence[int], apply_softmax: bool = False
+        self,
+        prompts: Iterable[Prompt],
+        label_token_ids: Sequence[int],
+        apply_softmax: bool = False,
+        *,
+        lora_path: str = "",
     ) -> list[list[float]]:
         """For each prompt, the probability that each label follows it."""
         score = pb.Score(label_token_ids=label_token_ids, apply_softmax=apply_softmax)
-        return await self._results(_several(prompts, "prompts"), pb.GenerateRequest(score=score))
+        return await self._results(_several(prompts, "prompts"), pb.GenerateRequest(score=score, lora_path=lora_path))
 
     async def tokenize(self, prompt: str | Sequence[Json], add_special_tokens: bool = True) -> list[int]:
         """Messages go through the chat template, which adds its own special tokens."""
@@ -119,6 +127,13 @@ class AsyncBaton:
     async def model_info(self) -> pb.ModelInfo:
         return await self._client.get_model_info()
 
+    async def models(self) -> list[str]:
+        """The served model's name, then its adapters'."""
+        return [model.id for model in (await self._client.list_models()).models]
+
+    async def cluster(self) -> pb.GetClusterResponse:
+        return await self._client.get_cluster()
+
     async def abort(self, rid: str) -> bool:
         """Whether there was such a request."""
         return await self._client.abort(rid) > 0
@@ -133,32 +148,34 @@ class AsyncBaton:
         return [reply.event.result[:] for reply in replies]
 
     async def _all(self, requests: Sequence[pb.GenerateRequest], timeout_s: float | None) -> list[Reply]:
-        waiting = enumerate(requests)
-        replies: list[list[Reply]] = [[] for _ in requests]
+        replies: list[Reply] = []
+        size = max(1, MAX_BATCH_SIZE // (requests[0].sampling_params.n or 1)) if requests else 1
+        for start in range(0, len(requests), size):
+            batch = requests[start : start + size]
+            together = Together(len(batch), batch[0].rid) if len(batch) > 1 else None
+            try:
+                async with asyncio.TaskGroup() as tasks:
+                    wholes = [tasks.create_task(self._whole(request, timeout_s, together)) for request in batch]
+            except* RequestError as failures:
+                raise failures.exceptions[0] from None
+            replies += [reply for whole in wholes for reply in whole.result()]
+        return replies
 
-        async def take_turns() -> None:
-            for index, request in waiting:
-                replies[index] = await self._whole(request, timeout_s)
-
-        try:
-            async with asyncio.TaskGroup() as tasks:
-                for _ in requests[:WINDOW_REQUESTS]:
-                    tasks.create_task(take_turns())
-        except* RequestError as failures:
-            raise failures.exceptions[0] from None
-        return [reply for choices in replies for reply in choices]
-
-    async def _whole(self, request: pb.GenerateRequest, timeout_s: float | None) -> list[Reply]:
+    async def _whole(
+        self, request: pb.GenerateRequest, timeout_s: float | None, together: Together | None = None
+    ) -> list[Reply]:
         accepted = request.resume.accepted
         choices: dict[int, Merge] = {}
-        async with aclosing(self._client.generate(request, timeout_s)) as events:
+        steps: dict[int, list[str]] = defaultdict(list)
+        async with aclosing(self._client.generate(request, timeout_s, together)) as events:
             async for event in events:
                 if event.HasField("accepted"):
                     accepted = event.accepted
                 if event.choice not in choices:
                     choices[event.choice] = Merge(pb.GenerateEvent(text_offset=event.text_offset))
                 choices[event.choice].add(event)
-        return [Reply.of(accepted, choices[index].event()) for index in sorted(choices)]
+                steps[event.choice] += token_steps(event)
+        return [Reply.of(accepted, choices[index].event(), steps[index]) for index in sorted(choices)]
 
 
 def _several(items: Iterable[T], name: str) -> list[T]:

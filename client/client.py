@@ -14,6 +14,7 @@ from baton.client.link import ERROR_KEY as ERROR_KEY
 from baton.client.link import REFUSALS, RouterLink, refusal_in
 from baton.client.received import Received
 from baton.client.routers import Routers
+from baton.client.together import Together
 from baton.client.tries import one_try
 from baton.cluster.errors import RequestError
 from baton.cluster.keys import bearer_metadata
@@ -72,7 +73,7 @@ class Client:
         self._routers.update(addresses)
 
     async def generate(
-        self, request: pb.GenerateRequest, timeout_s: float | None = None
+        self, request: pb.GenerateRequest, timeout_s: float | None = None, together: Together | None = None
     ) -> AsyncGenerator[pb.GenerateEvent, None]:
         """The request's events: `accepted` in the first, `finish` in each choice's last, and all else once.
 
@@ -85,43 +86,55 @@ class Client:
         received = Received(request)
         session_id, asked = request.session_params.id, set[RouterLink]()
         tries, twin_gone_at = 0, 0.0
-        while True:
-            if session_id:
-                link = await self._find_session(session_id, asked)
-            else:
-                link = self._routers.choose(attempt.rid) or await self._wait_for_router(attempt.rid, deadline)
-            progress_before = received.progress()
-            try:
-                with (
-                    one_try(self.tracer, request.traceparent, attempt, link.address),
-                    link.request(attempt, _time_left_s(deadline), received.open_choices()) as inbox,
-                ):
-                    while True:
-                        event = await inbox.get()
-                        if not received.add(event):
-                            continue
-                        if event.HasField("finish"):
-                            received.finish(event.choice)
-                            if not received.open_choices():
-                                break
-                        yield event
-                yield event
-                return
-            except RouterLost as loss:
-                tries = 0 if received.progress() > progress_before else tries + 1
-                if tries >= self._max_tries:
-                    raise _unavailable(f"Gave up after {tries} tries without progress: {loss}.") from None
-                if received.accepted is not None:
-                    attempt.resume.CopyFrom(received.to_resume())
-                twin_gone_at = time.monotonic() + TWIN_WAIT_S
-            except RequestError as error:
-                if session_id and error.code == pb.ERROR_CODE_SESSION_NOT_FOUND:
-                    asked.add(link)
-                # A router may still hold the first try, for as long as it takes to notice the broken stream.
-                elif error.code == pb.ERROR_CODE_DUPLICATE_REQUEST and time.monotonic() <= twin_gone_at:
-                    await asyncio.sleep(TWIN_WAIT_S / 20)
+        if together and (session_id or received.accepted is not None):  # it has a router of its own, or was admitted
+            together.leave()
+            together = None
+        try:
+            while True:
+                seat = await together.gather() if together else None
+                if session_id:
+                    link = await self._find_session(session_id, asked)
                 else:
-                    raise
+                    key = together.key if together else attempt.rid
+                    link = self._routers.choose(key) or await self._wait_for_router(key, deadline)
+                progress_before = received.progress()
+                try:
+                    with (
+                        one_try(self.tracer, request.traceparent, attempt, link.address),
+                        link.request(attempt, _time_left_s(deadline), received.open_choices(), seat) as inbox,
+                    ):
+                        while True:
+                            event = await inbox.get()
+                            if together:
+                                together.leave()
+                                together = None
+                            if not received.add(event):
+                                continue
+                            if event.HasField("finish"):
+                                received.finish(event.choice)
+                                if not received.open_choices():
+                                    break
+                            yield event
+                    yield event
+                    return
+                except RouterLost as loss:
+                    tries = 0 if received.progress() > progress_before else tries + 1
+                    if tries >= self._max_tries:
+                        raise _unavailable(f"Gave up after {tries} tries without progress: {loss}.") from None
+                    if received.accepted is not None:
+                        attempt.resume.CopyFrom(received.to_resume())
+                    twin_gone_at = time.monotonic() + TWIN_WAIT_S
+                except RequestError as error:
+                    if session_id and error.code == pb.ERROR_CODE_SESSION_NOT_FOUND:
+                        asked.add(link)
+                    # A router may still hold the first try, for as long as it takes to notice the broken stream.
+                    elif error.code == pb.ERROR_CODE_DUPLICATE_REQUEST and time.monotonic() <= twin_gone_at:
+                        await asyncio.sleep(TWIN_WAIT_S / 20)
+                    else:
+                        raise
+        finally:
+            if together:
+                together.leave()
 
     async def abort(self, rid: str) -> int:
         """Ends the request with FINISH_REASON_ABORT, wherever it runs. Returns how many requests that was."""

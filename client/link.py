@@ -10,6 +10,7 @@ import grpc
 from google.protobuf.message import Error as ProtobufError
 
 from baton.client.inbox import Inbox, RouterLost
+from baton.client.together import Seat
 from baton.cluster.channels import open_channel
 from baton.cluster.errors import RequestError
 from baton.cluster.keys import bearer_metadata
@@ -63,11 +64,13 @@ class RouterLink:
         self._unsent = asyncio.Event()
 
     @contextmanager
-    def request(self, request: pb.GenerateRequest, timeout_s: float, choices: int = 1) -> Iterator[Inbox]:
+    def request(
+        self, request: pb.GenerateRequest, timeout_s: float, choices: int = 1, seat: Seat | None = None
+    ) -> Iterator[Inbox]:
         """Starts a request, and on the way out cancels it unless all its `choices` have ended."""
         assert self.connected
         tag = next(self._tags)
-        self._starts[tag] = _start_message(tag, request, timeout_s)
+        self._starts[tag] = _start_message(tag, request, timeout_s, seat)
         inbox = self._inboxes[tag] = Inbox(choices)
         self._unsent.set()
         try:
@@ -173,11 +176,14 @@ def refusal_in(error: grpc.aio.AioRpcError) -> RequestError | None:
     return RequestError(error.details(), code=REFUSALS[error.code()]) if error.code() in REFUSALS else None
 
 
-def _start_message(tag: int, request: pb.GenerateRequest, timeout_s: float) -> bytes:
+def _start_message(tag: int, request: pb.GenerateRequest, timeout_s: float, seat: Seat | None) -> bytes:
     """Checked here, so that a failure is this caller's and not the shared stream's."""
     message = pb.MultiplexRequest()
     try:
-        message.starts.add(tag=tag, timeout_s=timeout_s).request.CopyFrom(request)
+        start = message.starts.add(tag=tag, timeout_s=timeout_s)
+        start.request.CopyFrom(request)
+        if seat:
+            start.batch, start.batch_size = seat
         data = message.SerializeToString()
         if len(data) > MAX_REQUEST_BYTES:
             raise RequestError(f"The request is larger than {MAX_REQUEST_BYTES >> 20} MiB.")

@@ -43,6 +43,8 @@ class Options(TypedDict, total=False):
 
     rid: str
     traceparent: str
+    # A loaded adapter's name.
+    lora_path: str | None
     cache_salt: str
     priority: int
     suffix: str
@@ -50,6 +52,7 @@ class Options(TypedDict, total=False):
     top_logprobs_num: int
     logprob_start_len: int
     token_ids_logprob: Sequence[int]
+    logprobs_after_temperature: bool
     return_entropy: bool
     return_hidden_states: bool
     # A session's id, and the rid of the request in it that this one continues.

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, Self
 
+from baton.client.merge import token_steps
 from baton.proto import inference_pb2 as pb
 
 FinishReason = Literal["stop", "length", "abort"]
@@ -31,9 +32,13 @@ class Reply:
     cached_tokens: int
     # All the rest, such as alternatives, the prompt's logprobs and hidden states.
     event: pb.GenerateEvent = field(repr=False)
+    # The version of the weights that made the last token, and of those that made each.
+    weight_version: str = ""
+    token_steps: list[str] = field(default_factory=list)
 
     @classmethod
-    def of(cls, accepted: pb.Accepted, event: pb.GenerateEvent) -> Self:
+    def of(cls, accepted: pb.Accepted, event: pb.GenerateEvent, steps: list[str] | None = None) -> Self:
+        """`steps` are for an event that was merged from several."""
         return cls(
             rid=accepted.rid,
             choice=event.choice,
@@ -46,6 +51,8 @@ class Reply:
             prompt_tokens=accepted.prompt_tokens,
             cached_tokens=event.cached_tokens,
             event=event,
+            weight_version=event.weight_version,
+            token_steps=token_steps(event) if steps is None else steps,
         )
 
     @property

@@ -1,21 +1,22 @@
-"""The Python client, for code that blocks. It runs the asynchronous one on a thread of its own."""
+"""The Python clients, for code that blocks. Each runs the asynchronous one on a thread of its own."""
 
 import asyncio
-import threading
 from collections.abc import AsyncGenerator, Awaitable, Callable, Generator, Iterable, Iterator, Sequence
-from concurrent.futures import CancelledError
 from contextlib import contextmanager
-from typing import Any, Self, TypeVar, Unpack
+from functools import wraps
+from typing import Concatenate, ParamSpec, Self, TypeVar, Unpack
 
+from baton.client.admin import AsyncAdmin
 from baton.client.aio import DEFAULT_ADDRESS, AsyncBaton
+from baton.client.blocking import LoopThread
 from baton.client.client import ROUTER_WAIT_S
 from baton.client.options import Json, Options, Prompt
 from baton.client.reply import Ranked, Reply
-from baton.client.routers import closed_error
 from baton.cluster.tls import MutualTls
 from baton.proto import inference_pb2 as pb
 
 T = TypeVar("T")
+P = ParamSpec("P")
 
 
 class Baton:
@@ -32,13 +33,8 @@ class Baton:
         async def connect() -> AsyncBaton:
             return AsyncBaton(addresses, api_key=api_key, tls=tls, router_wait_s=router_wait_s)
 
-        self._loop = asyncio.new_event_loop()
-        self._loop.set_exception_handler(_report_unless_spurious)
-        # Held to hand the loop some work, so that none arrives after `close`, to wait for ever.
-        self._lock = threading.RLock()
-        self._closed = False
-        self._thread = threading.Thread(target=self._run_loop, name="baton-client", daemon=True)
-        self._thread.start()
+        self._loop = LoopThread()
+        self._wait = self._loop.wait
         self._client = self._wait(connect)
 
     def __enter__(self) -> Self:
@@ -49,13 +45,7 @@ class Baton:
 
     def close(self) -> None:
         """Requests that are still open fail."""
-        with self._lock:
-            if self._closed:
-                return
-            self._closed = True
-        asyncio.run_coroutine_threadsafe(self._client.close(), self._loop).result()
-        self._loop.call_soon_threadsafe(self._loop.stop)
-        self._thread.join()
+        self._loop.close(self._client.close)
 
     def generate(self, prompt: Prompt, **options: Unpack[Options]) -> Reply:
         return self._wait(lambda: self._client.generate(prompt, **options))
@@ -73,20 +63,25 @@ class Baton:
                 yield piece
         finally:
             # Not waited for, since the collector may run this on any thread, the loop's too.
-            with self._lock:
-                if not self._closed:
-                    asyncio.run_coroutine_threadsafe(_close_when_idle(pieces), self._loop)
+            self._loop.start(lambda: _close_when_idle(pieces))
 
-    def embed(self, texts: Iterable[str | Sequence[int]], dimensions: int = 0) -> list[list[float]]:
-        return self._wait(lambda: self._client.embed(texts, dimensions))
+    def embed(
+        self, texts: Iterable[str | Sequence[int]], dimensions: int = 0, *, lora_path: str = ""
+    ) -> list[list[float]]:
+        return self._wait(lambda: self._client.embed(texts, dimensions, lora_path=lora_path))
 
     def rerank(self, query: str, documents: Iterable[str]) -> list[Ranked]:
         return self._wait(lambda: self._client.rerank(query, documents))
 
     def score(
-        self, prompts: Iterable[Prompt], label_token_ids: Sequence[int], apply_softmax: bool = False
+        self,
+        prompts: Iterable[Prompt],
+        label_token_ids: Sequence[int],
+        apply_softmax: bool = False,
+        *,
+        lora_path: str = "",
     ) -> list[list[float]]:
-        return self._wait(lambda: self._client.score(prompts, label_token_ids, apply_softmax))
+        return self._wait(lambda: self._client.score(prompts, label_token_ids, apply_softmax, lora_path=lora_path))
 
     def tokenize(self, prompt: str | Sequence[Json], add_special_tokens: bool = True) -> list[int]:
         return self._wait(lambda: self._client.tokenize(prompt, add_special_tokens))
@@ -106,28 +101,65 @@ class Baton:
     def model_info(self) -> pb.ModelInfo:
         return self._wait(self._client.model_info)
 
+    def models(self) -> list[str]:
+        return self._wait(self._client.models)
+
+    def cluster(self) -> pb.GetClusterResponse:
+        return self._wait(self._client.cluster)
+
     def abort(self, rid: str) -> bool:
         return self._wait(lambda: self._client.abort(rid))
 
-    def _wait(self, call: Callable[[], Awaitable[T]]) -> T:
-        async def run() -> T:
-            return await call()
 
-        with self._lock:
-            if self._closed:
-                raise closed_error()
-            future = asyncio.run_coroutine_threadsafe(run(), self._loop)
-        try:
-            return future.result()
-        except CancelledError:
-            raise closed_error() from None
-        finally:
-            future.cancel()  # so that Ctrl-C ends the request
+def _blocking(method: Callable[Concatenate[AsyncAdmin, P], Awaitable[T]]) -> Callable[Concatenate["Admin", P], T]:
+    @wraps(method)
+    def call(self: "Admin", /, *args: P.args, **kwargs: P.kwargs) -> T:
+        return self._loop.wait(lambda: method(self._admin, *args, **kwargs))
 
-    def _run_loop(self) -> None:
-        # On its way out, a Runner cancels the tasks that are left and closes their generators.
-        with asyncio.Runner(loop_factory=lambda: self._loop) as runner:
-            runner.get_loop().run_forever()
+    return call
+
+
+class Admin:
+    """Use as `with Admin(addresses, admin_key=KEY) as admin`. Its methods are `AsyncAdmin`'s."""
+
+    def __init__(
+        self, addresses: str | Iterable[str] = DEFAULT_ADDRESS, *, admin_key: str, tls: MutualTls | None = None
+    ) -> None:
+        async def connect() -> AsyncAdmin:
+            return AsyncAdmin(addresses, admin_key=admin_key, tls=tls)
+
+        self._loop = LoopThread()
+        self._admin = self._loop.wait(connect)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._loop.close(self._admin.close)
+
+    set_role = _blocking(AsyncAdmin.set_role)
+    start_profile = _blocking(AsyncAdmin.start_profile)
+    stop_profile = _blocking(AsyncAdmin.stop_profile)
+    get_internal_state = _blocking(AsyncAdmin.get_internal_state)
+    set_internal_state = _blocking(AsyncAdmin.set_internal_state)
+    slow_down = _blocking(AsyncAdmin.slow_down)
+    configure_logging = _blocking(AsyncAdmin.configure_logging)
+    measure_bandwidth = _blocking(AsyncAdmin.measure_bandwidth)
+    load_lora_adapter = _blocking(AsyncAdmin.load_lora_adapter)
+    unload_lora_adapter = _blocking(AsyncAdmin.unload_lora_adapter)
+    update_weights_from_disk = _blocking(AsyncAdmin.update_weights_from_disk)
+    update_weights_from_tensor = _blocking(AsyncAdmin.update_weights_from_tensor)
+    init_weights_update_group = _blocking(AsyncAdmin.init_weights_update_group)
+    update_weights_from_distributed = _blocking(AsyncAdmin.update_weights_from_distributed)
+    destroy_weights_update_group = _blocking(AsyncAdmin.destroy_weights_update_group)
+    get_weights_by_name = _blocking(AsyncAdmin.get_weights_by_name)
+    pause_generation = _blocking(AsyncAdmin.pause_generation)
+    continue_generation = _blocking(AsyncAdmin.continue_generation)
+    release_memory_occupation = _blocking(AsyncAdmin.release_memory_occupation)
+    resume_memory_occupation = _blocking(AsyncAdmin.resume_memory_occupation)
 
 
 async def _close_when_idle(pieces: AsyncGenerator[Reply, None]) -> None:
@@ -135,9 +167,3 @@ async def _close_when_idle(pieces: AsyncGenerator[Reply, None]) -> None:
     while getattr(pieces, "ag_running", False):
         await asyncio.sleep(0)
     await pieces.aclose()
-
-
-def _report_unless_spurious(loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
-    # gRPC wakes every loop in the process through one socket, and those that come second find it empty.
-    if not isinstance(context.get("exception"), BlockingIOError):
-        loop.default_exception_handler(context)

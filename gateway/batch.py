@@ -7,6 +7,7 @@ from typing import Any
 
 from baton.client.client import Client
 from baton.client.merge import Merge
+from baton.client.together import Together
 from baton.cluster.errors import RequestError
 from baton.gateway.reply import choice_ranges
 from baton.proto import inference_pb2 as pb
@@ -14,8 +15,6 @@ from baton.proto import inference_pb2 as pb
 MAX_BATCH_CHOICES = 4096
 # What the requests of a batch have in common is copied into each.
 MAX_SHARED_BYTES = 64 << 20
-# A whole reply's requests take turns, so that a large batch does not overflow the router's queue by itself.
-WINDOW_REQUESTS = 128
 
 Events = AsyncGenerator[pb.GenerateEvent, None]
 
@@ -45,7 +44,8 @@ class Batch:
         self.ranges = choice_ranges(requests)
         self._client = client
         self._requests = requests
-        self._waiting = self._unfinished = len(requests)
+        self._together = Together(len(requests), requests[0].rid) if len(requests) > 1 else None
+        self._unfinished = len(requests)
         self._is_aborted = False
         self._reads: set[asyncio.Timeout] = set()
 
@@ -57,29 +57,22 @@ class Batch:
     async def whole(self, observe: Callable[[pb.GenerateEvent], object]) -> list[pb.GenerateEvent]:
         """One merged event for each choice. `observe` sees the events as they come."""
         sources = self._sources()
-        waiting = iter(sources)
         choices: dict[int, Merge] = {}
 
-        async def take_turns() -> None:
-            for source in waiting:
-                async with aclosing(source):
-                    async for event in source:
-                        observe(event)
-                        if event.HasField("accepted"):
-                            choices[event.choice] = Merge(event)
-                        else:
-                            choices[event.choice].add(event)
+        async def read(source: Events) -> None:
+            async with aclosing(source):
+                async for event in source:
+                    observe(event)
+                    if event.HasField("accepted"):
+                        choices[event.choice] = Merge(event)
+                    else:
+                        choices[event.choice].add(event)
 
-        await (take_turns() if len(sources) == 1 else _all(take_turns() for _ in sources[:WINDOW_REQUESTS]))
+        await (read(sources[0]) if len(sources) == 1 else _all(map(read, sources)))
         return [choices[index].event() for index in range(len(choices))]
 
-    def abort_waiting(self) -> int:
-        """Ends the requests that have yet to start, and says how many they are."""
-        count, self._waiting = self._waiting, 0
-        return count
-
     def abort(self) -> int:
-        """The same for all that have not finished."""
+        """Ends the requests that have not finished, and says how many they are."""
         if self._is_aborted:
             return 0
         self._is_aborted = True
@@ -101,20 +94,18 @@ class Batch:
         # The choices that have not finished, and how many tokens each has.
         open_tokens = dict.fromkeys(choices, 0)
         unsent: pb.Accepted | None = pb.Accepted(rid=request.rid, model=request.model)
-        if self._waiting:
-            self._waiting -= 1
-            async with aclosing(self._client.generate(request)) as source:
-                while open_tokens and (event := await self._read(source, label)) is not None:
-                    if event.HasField("accepted"):
-                        unsent = None
-                        for choice in choices:
-                            yield pb.GenerateEvent(accepted=event.accepted, choice=choice)
-                        event.ClearField("accepted")
-                    event.choice += choices.start
-                    open_tokens[event.choice] += len(event.token_ids)
-                    if event.HasField("finish"):
-                        del open_tokens[event.choice]
-                    yield event
+        async with aclosing(self._client.generate(request, None, self._together)) as source:
+            while open_tokens and (event := await self._read(source, label)) is not None:
+                if event.HasField("accepted"):
+                    unsent = None
+                    for choice in choices:
+                        yield pb.GenerateEvent(accepted=event.accepted, choice=choice)
+                    event.ClearField("accepted")
+                event.choice += choices.start
+                open_tokens[event.choice] += len(event.token_ids)
+                if event.HasField("finish"):
+                    del open_tokens[event.choice]
+                yield event
         self._unfinished -= 1
         for choice, tokens in open_tokens.items():
             finish = pb.Finish(reason=pb.FINISH_REASON_ABORT, completion_tokens=tokens)

@@ -48,7 +48,7 @@ class Generations:
 
     def __init__(self, client: Client, metrics: Metrics) -> None:
         # With several workers, this asks them all.
-        self.abort_batches_everywhere: Callable[[str | None], Awaitable[int]] = self.abort_batches
+        self.abort_batches_everywhere: Callable[[str], Awaitable[int]] = self.abort_batches
         self._client = client
         self._metrics = metrics
         self._batches: set[Batch] = set()
@@ -79,12 +79,10 @@ class Generations:
         return await self.abort_batches_everywhere(rid) or await self._client.abort(rid)
 
     async def abort_all(self, admin_key: str) -> int:
-        return await self.abort_batches_everywhere(None) + await self._client.abort_all(admin_key)
+        return await self._client.abort_all(admin_key)
 
-    async def abort_batches(self, rid: str | None) -> int:
-        """What only this process knows of: a batch by its id, or with None every request that has yet to start."""
-        if rid is None:
-            return sum(batch.abort_waiting() for batch in self._batches)
+    async def abort_batches(self, rid: str) -> int:
+        """What only this process knows of: a batch by its id."""
         return sum(batch.abort() for batch in self._batches if batch.rid == rid)
 
 
@@ -97,7 +95,7 @@ class Generation(Response):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         self._meter.open(self._batch.ranges)
-        if self._call.rest_of_batch or self._call.batch_rid:
+        if self._call.batch_rid:
             self._open_batches.add(self._batch)
         try:
             await _until_disconnect(self._answer(scope, receive, send), receive)

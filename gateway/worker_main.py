@@ -41,7 +41,7 @@ async def _work(launch: Launch, listener: socket.socket, end: socket.socket, sto
             await stop.wait()
             draining.set()
 
-        async def abort_everywhere(rid: str | None) -> int:
+        async def abort_everywhere(rid: str) -> int:
             return sum(await parent.call("all", ("abort_batches", rid)))
 
         generations = gateway.generations

@@ -16,6 +16,7 @@ from baton.cluster.outgoing import Outgoing
 from baton.cluster.page_keys import model_of
 from baton.proto import inference_pb2 as pb
 from baton.proto.cluster_pb2 import ROLE_DECODE, ROLE_PREFILL
+from baton.router.batches import Batch
 from baton.router.choice import Choice
 from baton.router.dispatcher import Dispatcher
 from baton.router.grammar import UntriedGrammar
@@ -38,6 +39,8 @@ GRAMMAR_THREADS = 2
 LIMITS_POLL_S = 0.1
 # A resumed request was admitted once, so it gets room beyond the queue's limit, though not without end.
 RESUME_ALLOWANCE = 16384
+# A batch needs room for at most the whole queue, or for this many if that is more. Else a large one could never run.
+BATCH_ROOM = 128
 
 T = TypeVar("T")
 
@@ -82,15 +85,16 @@ class Admission:
         start: pb.MultiplexRequest.Start,
         stream: Outgoing[pb.MultiplexResponse],
         on_end: Callable[[int], object],
+        batch: Batch | None = None,
     ) -> OpenRequest:
         """Whatever becomes of the request, a refusal too, is an event on `stream`, and then `on_end` gets its tag."""
         message = start.request
         message.rid = message.rid or message.resume.accepted.rid or secrets.token_hex(16)
-        forget = partial(self._forget, on_end)
+        forget = partial(self._forget, on_end, batch)
         request = OpenRequest(message, start.tag, stream, self._dispatcher, forget, self.observers)
         self.observers.tell("on_open", request, message)
         try:
-            self._admit(request, message)
+            self._admit(request, message, batch)
         except RequestError as error:
             request.on_error(error)
             return request
@@ -103,10 +107,11 @@ class Admission:
             late = RequestError("the request's deadline has passed", code=pb.ERROR_CODE_DEADLINE_EXCEEDED)
             pending.append(asyncio.get_running_loop().call_later(timeout_s, request.on_error, late))
         if not (_is_quick(message) and (limits := self._limits_for(request.generates))):
-            pending.append(asyncio.create_task(self._prepare(request, message, times)))
+            pending.append(asyncio.create_task(self._prepare(request, message, times, batch)))
             return request
         try:
-            self._run(request, message, limits, None, *self._read(request, message, limits, None, times))
+            read = self._read(request, message, limits, None, times)
+            _run_in_turn(request, batch, partial(self._run, request, message, limits, None, *read))
         except Exception as error:
             _refuse(request, error)
         return request
@@ -126,7 +131,9 @@ class Admission:
         """For tokenising and the like, of which only a few may run at once."""
         return await asyncio.wrap_future(self._threads.submit(work))
 
-    def _admit(self, request: OpenRequest, message: pb.GenerateRequest) -> None:
+    def _admit(self, request: OpenRequest, message: pb.GenerateRequest, batch: Batch | None) -> None:
+        if batch:
+            batch.add(request)
         self.refuse_if_draining()
         self.intake.check(message)
         if request.generates and not (self.expects_decode or self._dispatcher.fleet.expected(ROLE_DECODE).nodes):
@@ -140,9 +147,16 @@ class Admission:
             # Its caller lost the stream before this router noticed.
             twin.may_resume = True
             twin.on_error(RequestError("the request was resumed on another stream", "rid", pb.ERROR_CODE_UNAVAILABLE))
-        if self._queued_with(request) > self._max_queued + RESUME_ALLOWANCE * resumes:
+        self._check_queue(request, batch, self._max_queued + RESUME_ALLOWANCE * resumes)
+
+    def _check_queue(self, request: OpenRequest, batch: Batch | None, limit: int) -> None:
+        """A batch's earlier requests hold their places already."""
+        ahead = batch.choices - len(request.indices) if batch else 0
+        if ahead < max(self._max_queued, BATCH_ROOM) and self._queued_with(request, ahead) > limit:
             text = f"the queue is full: {self._max_queued} requests may wait (--max-queued-requests)"
-            if len(request.indices) > 1:
+            if batch:
+                text += f", and a batch of {batch.size} is admitted whole or not at all"
+            elif len(request.indices) > 1:
                 text += f", and this one counts as {len(request.indices)}"
             raise RequestError(text, code=pb.ERROR_CODE_OVERLOADED)
 
@@ -171,14 +185,16 @@ class Admission:
             )
         return self._limits.get(generates)
 
-    def _queued_with(self, request: OpenRequest) -> int:
+    def _queued_with(self, request: OpenRequest, ahead: int) -> int:
         pool, count = self._pool_for(request.generates), len(request.indices)
         beyond_slots = self._open_choices[request.generates] + count - pool.slots
         # Reports also show other routers' requests, and those that wait for pages rather than for a slot.
         reported = pool.waiting()
-        return max(beyond_slots, reported + count if reported else 0)
+        return max(beyond_slots, reported + ahead + count if reported else 0)
 
-    async def _prepare(self, request: OpenRequest, message: pb.GenerateRequest, times: tuple[float, float]) -> None:
+    async def _prepare(
+        self, request: OpenRequest, message: pb.GenerateRequest, times: tuple[float, float], batch: Batch | None
+    ) -> None:
         arrived = times[0]
         try:
             history = self.sessions.history(message, arrived) if message.HasField("session_params") else None
@@ -193,7 +209,7 @@ class Admission:
                 prepared, choices = await self.in_thread(read)
             except UntriedGrammar:
                 prepared, choices = await asyncio.wrap_future(self._grammar_threads.submit(read, may_try_grammar=True))
-            self._run(request, message, limits, history, prepared, choices)
+            _run_in_turn(request, batch, partial(self._run, request, message, limits, history, prepared, choices))
         except Exception as error:
             _refuse(request, error)
 
@@ -240,13 +256,30 @@ class Admission:
 
         request.keep_tokens(turn.start, end)
 
-    def _forget(self, on_end: Callable[[int], object], request: OpenRequest) -> None:
+    def _forget(self, on_end: Callable[[int], object], batch: Batch | None, request: OpenRequest) -> None:
         if self.open.get(request.rid) is request:
             del self.open[request.rid]
             self._open_choices[request.generates] -= len(request.indices)
         for pending in self._pending.pop(request, ()):
             pending.cancel()
         on_end(request.tag)
+        if batch:
+            batch.on_end(request)
+
+
+def _run_in_turn(request: OpenRequest, batch: Batch | None, run: Callable[[], None]) -> None:
+    """At once, or when its whole batch is ready."""
+
+    def run_or_refuse() -> None:
+        try:
+            run()
+        except Exception as error:
+            _refuse(request, error)
+
+    if batch:
+        batch.on_ready(request, run_or_refuse)
+    else:
+        run()
 
 
 def _refuse(request: OpenRequest, error: Exception) -> None:

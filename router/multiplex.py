@@ -2,10 +2,12 @@
 
 import asyncio
 from collections.abc import AsyncIterator
+from functools import partial
 
 from baton.cluster.outgoing import Outgoing
 from baton.proto import inference_pb2 as pb
 from baton.router.admission import Admission
+from baton.router.batches import Batch
 from baton.router.open_request import OpenRequest
 
 # A stream with this many unread messages takes no new request, so a caller that never reads holds bounded memory.
@@ -22,6 +24,8 @@ class Multiplexed:
         self.events = Outgoing(pb.MultiplexResponse)
         self._admission = admission
         self._open: dict[int, OpenRequest] = {}
+        # Those whose requests have not all arrived.
+        self._batches: dict[int, Batch] = {}
         self._half_closed = False
 
     async def read(self, messages: AsyncIterator[pb.MultiplexRequest]) -> None:
@@ -50,7 +54,9 @@ class Multiplexed:
 
     def _start(self, start: pb.MultiplexRequest.Start) -> None:
         self._cancel(start.tag)  # a tag that is used again must not orphan its first request
-        request = self._admission.start(start, self.events, self._on_end)
+        if start.batch and start.batch not in self._batches:
+            self._batches[start.batch] = Batch(start.batch_size, partial(self._batches.pop, start.batch))
+        request = self._admission.start(start, self.events, self._on_end, self._batches.get(start.batch))
         if not request.ended:
             self._open[start.tag] = request
 

@@ -9,7 +9,7 @@ import grpc
 
 from baton.cluster.channels import open_channel
 from baton.cluster.membership import Membership
-from baton.cluster.outgoing import BYTES_PER_WEIGHT, MESSAGE_WEIGHT, Outgoing
+from baton.cluster.outgoing import MESSAGE_WEIGHT, Outgoing
 from baton.cluster.secret import Handshake
 from baton.cluster.tls import MutualTls
 from baton.proto.cluster_pb2 import ROLE_DECODE, ROLE_PREFILL
@@ -21,6 +21,9 @@ from baton.router.node_calls import NodeCalls
 from baton.router.node_view import NodeView
 
 REDIAL_DELAY_S = 0.25
+# Jobs that are placed in one turn of the loop, as a batch's are, share a frame up to this size.
+FRAME_BYTES = 8 << 20
+LONG_JOB_TOKENS = 4096
 
 log = logging.getLogger(__name__)
 
@@ -30,10 +33,9 @@ class _Link:
         self.frames = Outgoing(RouterFrame)
 
     def submit(self, job: Job) -> None:
-        weight = len(job.tokens)
-        if weight < MESSAGE_WEIGHT:  # or it ends its message anyway, and sizing it costs as much as serialising it
-            weight = max(weight, job.ByteSize() // BYTES_PER_WEIGHT)
-        self.frames.message(weight).jobs.add().CopyFrom(job)
+        is_long = len(job.tokens) >= LONG_JOB_TOKENS  # and then sizing it costs as much as serialising it
+        size = 4 * len(job.tokens) + len(job.input_embeds) + job.sampling.ByteSize() if is_long else job.ByteSize()
+        self.frames.message(1 + size * MESSAGE_WEIGHT // FRAME_BYTES).jobs.add().CopyFrom(job)
 
     def cancel(self, attempt: int) -> None:
         self.frames.message().cancels.append(attempt)

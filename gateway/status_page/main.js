@@ -18,7 +18,9 @@ function show(snapshot) {
   byId("dashboard").hidden = false;
   byId("dashboard").className = "";
   if (snapshot.model) setText(byId("model"), snapshot.model.name);
-  if (snapshot.ready) showHealth("ready", "Ready");
+  setText(byId("served"), describeServed(snapshot));
+  if (snapshot.paused) showHealth("unready", "Paused", "Generation is paused. Requests wait for /continue_generation.");
+  else if (snapshot.ready) showHealth("ready", "Ready");
   else if (snapshot.model) showHealth("unready", "Not ready", `Requests cannot be served: ${snapshot.unready_reason}`);
   else showHealth("away", "No router", "No router answers, so requests cannot be served. Nodes are shown as they report.");
   showFigures(timeline);
@@ -31,7 +33,7 @@ function askForKey(problem) {
   timeline = new Timeline();
   removeDeparted(null);
   newChat();
-  for (const id of ["model", "figures", "members", "kv-bytes", "kv-tokens", "last-change"]) setText(byId(id), "");
+  for (const id of ["model", "served", "figures", "members", "kv-bytes", "kv-tokens", "last-change"]) setText(byId(id), "");
   showHealth("locked", "Locked");
   setText(byId("login-error"), problem);
   byId("dashboard").hidden = true;

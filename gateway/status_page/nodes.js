@@ -3,6 +3,16 @@
 // By node id: its card, and the wire that joins it to the hub.
 const drawn = new Map();
 
+// For the cluster or for one node.
+function describeServed({ weight_version, adapters, released }) {
+  const parts = [
+    weight_version && `weights ${weight_version}`,
+    adapters.length && plural(adapters.length, "adapter"),
+    released.length && `released ${released.join(" and ")}`,
+  ];
+  return parts.filter(Boolean).join(" · ");
+}
+
 function fillCard(card, node, timeline) {
   const pages = node.kv_pages;
   const percent = (count) => (100 * count) / (pages.total || 1);
@@ -11,6 +21,7 @@ function fillCard(card, node, timeline) {
     id: node.id,
     state: node.state,
     where: node.progress || [node.host, `pid ${node.pid}`, node.device].filter(Boolean).join(" · "),
+    served: node.trouble || describeServed(node),
     running: node.running,
     waiting: node.waiting,
     rate: formatCount(timeline.rate(node, counter)),

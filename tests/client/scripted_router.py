@@ -1,11 +1,16 @@
 """A router on a real socket whose replies are known, and which a test can pause, fail and kill."""
 
 import asyncio
+from array import array
 from contextlib import asynccontextmanager
 
+import grpc
+
+from baton.client.link import ERROR_KEY
 from baton.cluster.channels import new_server
 from baton.proto import inference_pb2 as pb
 from baton.proto import inference_pb2_grpc
+from baton.proto.model_pb2 import ChangeModelResponse, GetWeightsResponse
 
 MODEL = "org/tiny"
 PROMPT_TOKENS = 7
@@ -41,6 +46,10 @@ class ScriptedRouter(inference_pb2_grpc.InferenceServicer):
         self.has_text = True
         self.token_delay_s = 0
         self.cluster = pb.GetClusterResponse(ready=True)
+        self.versions = {0: "v0"}  # by the position from which each holds
+        self.changes, self.uploaded = [], b""  # those that were made
+        self.change_error, self.holds_changes = None, False
+        self.open_changes = 0
 
     @property
     def last_request(self):
@@ -104,6 +113,7 @@ class ScriptedRouter(inference_pb2_grpc.InferenceServicer):
 
         event.token_ids.append(position)
         event.cached_tokens = CACHED_TOKENS
+        event.weight_version = self.versions[max(start for start in self.versions if start <= position)]
         if request.return_logprob:
             event.logprobs.append(row(position, -0.5))
             event.logprobs[0].top.extend(row(position + n, -0.5 - n) for n in range(min(request.top_logprobs_num, 20)))
@@ -115,6 +125,28 @@ class ScriptedRouter(inference_pb2_grpc.InferenceServicer):
     async def Abort(self, request, context):
         self.aborted.add(request.rid)
         return pb.AbortResponse(aborted=int(request.rid in self.open))
+
+    async def ChangeModel(self, requests, context):
+        self.open_changes += 1
+        try:
+            first, state = await anext(requests), self.cluster.model_state
+            if (error := self.change_error) and first.WhichOneof("change") in ("update_weights", "unload_adapter"):
+                await context.abort(grpc.StatusCode.NOT_FOUND, "", ((ERROR_KEY, error.SerializeToString()),))
+            data = b"".join([message.data async for message in requests])
+            await asyncio.sleep(0.02)  # a cancel ends the messages first, and then this task
+            self.changes.append(first)
+            self.uploaded = data
+            await until(lambda: not self.holds_changes)
+        finally:
+            self.open_changes -= 1
+        state.weights.version = first.update_weights.weight_version or state.weights.version
+        if first.HasField("load_adapter"):
+            state.adapters.add(name=first.load_adapter.name, path=first.load_adapter.path)
+        return ChangeModelResponse(state=state, nodes=["decode-1"])
+
+    async def GetWeights(self, request, context):
+        rows = request.truncate_size
+        return GetWeightsResponse(shape=[rows, 2], data=array("f", range(2 * rows)).tobytes())
 
     async def ListModels(self, request, context):
         return pb.ListModelsResponse(models=[{"id": MODEL, "created": 1, "context_length": 512, "vocab_size": 300}])

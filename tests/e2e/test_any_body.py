@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 from baton.cluster.keys import Keys
+from baton.gateway import model_routes
 from baton.gateway.admin_routes import CALLS
 from baton.gateway.app import Gateway
 from baton.gateway.fields import Fields
@@ -93,6 +94,7 @@ def kept_short(path, payload):
 def test_no_body_gives_a_5xx_or_harms_a_request_beside_it(tiny_cluster):
     routes = Gateway(SimpleNamespace(tracer=None), list, Keys()).app().routes
     admin_paths = {f"/{name}" for name in CALLS}  # which test_admin.py damages, on a cluster of its own
+    admin_paths |= {route.path for route in model_routes.routes(None, Keys())}  # and tests/gateway damages these
     assert {path for path, _ in GOOD} | admin_paths == {route.path for route in routes if "POST" in route.methods}
     send_beside_a_bystander(tiny_cluster, GOOD, 500, bystander_tokens=60)
 

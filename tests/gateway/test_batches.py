@@ -2,11 +2,11 @@ import asyncio
 import json
 import threading
 
-from baton.gateway import batch, completions, generation
+from baton.gateway import completions, generation
 from baton.proto import inference_pb2 as pb
 from tests.client.scripted_router import until
 from tests.gateway.played import GONE, HANG, LENGTH, accepted, play
-from tests.gateway.served import ADMIN_KEY, CHAT, COMPLETIONS, GENERATE, chunks_of, error_of
+from tests.gateway.served import CHAT, COMPLETIONS, GENERATE, chunks_of, error_of
 
 
 def spelled(request):
@@ -81,40 +81,33 @@ async def test_a_disconnect_cancels_the_whole_batch_in_every_state(gateway):
             await until(lambda: not gateway.router.open)
 
 
-async def test_a_large_batch_takes_turns_and_a_larger_one_is_refused(gateway):
-    most_open = 0
-
-    def script(request):
-        nonlocal most_open
-        most_open = max(most_open, len(gateway.router.open))
-        return spelled(request)
-
-    play(gateway, script)
-    prompts = [str(number) for number in range(3 * batch.WINDOW_REQUESTS)]
+async def test_a_large_batch_is_sent_as_one_and_a_larger_one_is_refused(gateway):
+    play(gateway, spelled)
+    prompts = [str(number) for number in range(300)]
     choices = (await gateway.post(COMPLETIONS, prompt=prompts)).json()["choices"]
     assert [choice["text"] for choice in choices] == [f"{prompt}0" for prompt in prompts]
-    assert 1 < most_open <= 2 * batch.WINDOW_REQUESTS  # a script lingers after its finish
+    [(batch, size)] = {(start.batch, start.batch_size) for start in gateway.router.starts}
+    assert batch and size == 300
     assert "4096" in error_of(await gateway.post(COMPLETIONS, prompt=prompts, n=100))["message"]
     assert "64 MiB" in error_of(await gateway.post(COMPLETIONS, prompt=prompts, regex="a" * 2**20))["message"]
 
 
-async def test_a_batchs_own_id_aborts_its_running_and_waiting_requests(gateway, monkeypatch):
-    monkeypatch.setattr(batch, "WINDOW_REQUESTS", 2)
+async def test_a_batchs_own_id_aborts_its_requests(gateway):
     running = [{"token_ids": [1], "text": "x"}, HANG]
     play(gateway, lambda request: spelled(request) if request.text == "ends" else [accepted(request), *running])
 
     async def aborted(path, count, **fields):
         reply = asyncio.create_task(gateway.post(path, rid="b", **fields))
-        await until(lambda: len(gateway.router.open) == (count if "stream" in fields else min(count, 2)))
+        await until(lambda: len(gateway.router.open) == count)
         await asyncio.sleep(0.05)
         assert (await gateway.http.post("/abort_request", json={"rid": "b"})).json() == {"aborted": count}
         await until(lambda: not gateway.router.open)
         return await reply
 
-    whole = (await aborted(COMPLETIONS, 3, prompt=["ends", "runs", "runs", "waits"])).json()
+    whole = (await aborted(COMPLETIONS, 3, prompt=["ends", "runs", "runs", "runs"])).json()
     ends = [(choice["text"], choice["finish_reason"]) for choice in whole["choices"]]
-    assert ends == [("ends0", "length"), ("x", "abort"), ("x", "abort"), ("", "abort")]
-    assert (whole["id"], whole["usage"]["completion_tokens"], len(gateway.router.starts)) == ("b", 4, 3)
+    assert ends == [("ends0", "length"), ("x", "abort"), ("x", "abort"), ("x", "abort")]
+    assert (whole["id"], whole["usage"]["completion_tokens"], len(gateway.router.starts)) == ("b", 5, 4)
 
     chunks = chunks_of(await aborted(COMPLETIONS, 3, prompt=["runs"] * 3, n=2, stream=True))
     assert sum(chunk["choices"][0]["finish_reason"] == "abort" for chunk in chunks) == 6
@@ -122,18 +115,6 @@ async def test_a_batchs_own_id_aborts_its_running_and_waiting_requests(gateway, 
     assert only["meta_info"]["finish_reason"] == {"type": "abort"}
     assert "aborted" in error_of(await aborted("/v1/embeddings", 3, input=["runs"] * 3))["message"]
     assert (await gateway.http.post("/abort_request", json={"rid": "b"})).json() == {"aborted": 0}
-
-
-async def test_abort_all_reaches_the_requests_that_wait_for_their_turn(gateway, monkeypatch):
-    monkeypatch.setattr(batch, "WINDOW_REQUESTS", 1)
-    gateway.router.pause_at = 0
-    reply = asyncio.create_task(gateway.post(GENERATE, text=["a", "b", "c"]))
-    await until(lambda: gateway.router.open)
-    admin = {"authorization": f"Bearer {ADMIN_KEY}"}
-    assert (await gateway.http.post("/abort_request", json={"abort_all": True}, headers=admin)).json() == {"aborted": 2}
-    gateway.router.aborted.update(gateway.router.open)  # this router knows no abort_all
-    assert [each["meta_info"]["finish_reason"]["type"] for each in (await reply).json()] == ["abort"] * 3
-    assert len(gateway.router.starts) == 1
 
 
 async def test_a_large_body_and_a_large_reply_are_worked_on_off_the_loop(gateway, monkeypatch):

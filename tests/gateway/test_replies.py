@@ -107,6 +107,8 @@ async def test_generate_streams_the_whole_reply_so_far(gateway):
             "completion_tokens": 3,
             "cached_tokens": 3,
             "total_retractions": 0,
+            "weight_version": "v0",
+            "token_steps": ["v0"] * 3,
             "input_token_logprobs": [],
             "input_top_logprobs": [],
             "output_token_logprobs": rows,
