@@ -137,7 +137,7 @@ class Follower:
             self._calls.hear(self.wanted)
             self._adapters.want(self.wanted.adapters)
             self._worker.engine.scheduler.paused = self.wanted.HasField("pause")
-            self._memory_trouble = ""
+            self._memory_trouble, self._memory_retry_at = "", -math.inf
 
     def _all_have_heard(self) -> bool:
         return not self.wanted.generation or all(order(n.wanted) == order(self.wanted) for n in self._needs.values())
@@ -205,14 +205,16 @@ class Follower:
                 lacks.append((wanted, [self._start_path] if self._start_path else []))
             else:
                 lacks.append((wanted, [*([self._own] if weights.must_copy(wanted) else []), *self._sources(wanted)]))
-        return lacks + [
-            (each, self._sources(each)) for each in self._adapters.wanted if each.digest not in self._adapters
-        ]
+        return lacks + self._absent(self._adapters.wanted)
 
     def _still_in_use(self) -> list[tuple[Lack, list[Source]]]:
         """Adapters that are no longer wanted, with which a request could yet fail over to this node."""
-        used = (adapter for needs in self._needs.values() for adapter in needs.adapters)
-        return [(adapter, self._sources(adapter)) for adapter in used if adapter.digest not in self._adapters]
+        return self._absent(adapter for needs in self._needs.values() for adapter in needs.adapters)
+
+    def _absent(self, adapters: Iterable[Adapter]) -> list[tuple[Lack, list[Source]]]:
+        if self._adapters.shortage or not self._model.max_adapters:
+            return []
+        return [(adapter, self._sources(adapter)) for adapter in adapters if adapter.digest not in self._adapters]
 
     def _sources(self, lack: Lack) -> list[Source]:
         holders = {peer.id: peer for needs in self._needs.values() for peer in needs.holders if peer.id != self._own.id}
@@ -220,18 +222,18 @@ class Follower:
 
     def _publish(self, lacks: list[tuple[Lack, list[Source]]], is_settled: bool, is_done: bool) -> None:
         troubles = (self._catch_up.trouble(lack, sources) for lack, sources in lacks)
-        trouble = self._memory_trouble or next(filter(None, troubles), "")
+        trouble = self._memory_trouble or next(filter(None, troubles), self._adapters.shortage)
         holdings = Holdings(
-            generation=self.wanted.generation if is_done else self.holdings.generation,
+            generation=self.wanted.generation if is_done and not trouble else self.holdings.generation,
             weights=self._weights.version,
             adapters=self._adapters.listed(),
             released=self._model.released if _any(self._model.released) else None,
             trouble=trouble,
         )
-        if lacks:
+        if trouble or lacks:
             obstacle = trouble or f"catching up on {describe(lacks[0][0])}"
         elif _any(self._model.released):
-            obstacle = trouble or "its memory is released"
+            obstacle = "its memory is released"
         else:
             obstacle = "generation is paused" if self.wanted.HasField("pause") and is_settled else ""
         if trouble and trouble != self.holdings.trouble:

@@ -15,6 +15,8 @@ class HeldAdapters:
     def __init__(self, model: ServedModel, starting: Iterable[Adapter]) -> None:
         """The model has the `starting` ones already."""
         self.wanted = list(starting)
+        # Why the node's flags do not allow what is wanted, as when it joins nodes that have higher limits.
+        self.shortage = ""
         self._model = model
         # By digest: the record under which each was last wanted.
         self._records = {adapter.digest: adapter for adapter in self.wanted}
@@ -40,15 +42,9 @@ class HeldAdapters:
 
     def check_room(self, name: str, pinned: bool) -> None:
         """Raises `ChangeError` unless this one could be wanted too."""
-        model, others = self._model, [adapter for adapter in self.wanted if adapter.name != name]
-        if not model.max_adapters:
-            raise ChangeError("it was started without --enable-lora")
-        if len(others) >= model.max_adapters:
-            raise ChangeError(f"--max-loaded-loras {model.max_adapters} leaves no room for another adapter")
-        if pinned and len({adapter.digest for adapter in others if adapter.pinned}) + 1 >= model.adapter_slots:
-            raise ChangeError(
-                f"pinned adapters would fill --max-loras-per-batch {model.adapter_slots}, and leave others no slot"
-            )
+        others = [adapter for adapter in self.wanted if adapter.name != name]
+        if shortage := self._shortage([*others, Adapter(name=name, pinned=pinned)]):
+            raise ChangeError(shortage)
 
     def add(self, record: Adapter, adapter: ReadAdapter) -> None:
         if record.digest not in self:
@@ -57,15 +53,15 @@ class HeldAdapters:
 
     def want(self, wanted: Iterable[Adapter]) -> None:
         self.wanted = list(wanted)
+        self.shortage = self._shortage(self.wanted)
         self._records.update((adapter.digest, adapter) for adapter in self.wanted if adapter.digest in self)
 
     def settle(self, in_use: Collection[str] | None, now: float) -> list[Adapter]:
         """Pins and drops, and returns the unwanted ones that are still needed. `in_use` is None if nobody knows yet."""
-        pinned = [adapter.digest for adapter in self.wanted if adapter.pinned and adapter.digest in self]
-        # A node that joins may have fewer slots than those that took the pins.
-        if (fitting := set(list(dict.fromkeys(pinned))[: self._model.adapter_slots - 1])) != self._pinned:
-            self._model.pin_adapters(fitting)
-            self._pinned = fitting
+        pinned = {each.digest for each in self.wanted if each.pinned and each.digest in self and not self.shortage}
+        if pinned != self._pinned:
+            self._model.pin_adapters(pinned)
+            self._pinned = pinned
         unwanted = self.unwanted()
         if in_use is None:
             return [adapter for adapter in unwanted if adapter.digest not in self._grace]
@@ -76,3 +72,13 @@ class HeldAdapters:
                 self._model.drop_adapter(digest)
                 del self._grace[digest], self._records[digest]
         return [adapter for adapter in unwanted if adapter.digest in in_use]
+
+    def _shortage(self, adapters: list[Adapter]) -> str:
+        model, pins = self._model, len({adapter.digest for adapter in adapters if adapter.pinned})
+        if adapters and not model.max_adapters:
+            return "it was started without --enable-lora"
+        if len(adapters) > model.max_adapters:
+            return f"--max-loaded-loras {model.max_adapters} leaves no room for {len(adapters)} adapters"
+        if pins and pins >= model.adapter_slots:
+            return f"pinned adapters would fill --max-loras-per-batch {model.adapter_slots}, and leave others no slot"
+        return ""

@@ -19,7 +19,17 @@ ATTEMPT = 7
 
 
 class Side:
-    def __init__(self, name, transport="auto", pages=8, dtype="bfloat16", secret="ours", pool_dtype=torch.bfloat16):
+    def __init__(
+        self,
+        name,
+        transport="auto",
+        pages=8,
+        dtype="bfloat16",
+        secret="ours",
+        pool_dtype=torch.bfloat16,
+        weights="",
+        export=None,
+    ):
         memory = self.memory = NodeMemory(shared=transport in ("auto", "ipc"))
         self.leases = memory.leases
         self.pool = memory.allocate_pool((3, pages, 2, 2, 16, 32), pool_dtype, torch.device("cpu"))
@@ -28,13 +38,13 @@ class Side:
         self.make_transports = choose_transports(Settings(transport=transport))
         self.transports = self.make_transports(self.pool, self.leases)
         self.bootstrap = Bootstrap(
-            Greeter(name, Fingerprint(dtype=dtype), secret, None),
+            Greeter(name, Fingerprint(dtype=dtype, weights=weights), secret, None),
             self.transports,
             memory.describe(self.pool),
             self._events.put,
         )
         self.listener = socket.create_server(("127.0.0.1", 0))
-        self.bootstrap.serve(self.listener)
+        self.bootstrap.serve(self.listener, export)
         self.peer = Peer(id=name, bootstrap_address=f"127.0.0.1:{self.listener.getsockname()[1]}")
 
     def next_event(self):

@@ -243,6 +243,10 @@ def test_an_adapter_with_no_room_is_refused_by_flag(limits, flag):
     node = Node(**limits)
     node.want(state(1, adapters=[adapter("x", pinned=True)]))
     assert flag in node.call("c", stage_adapter={"name": "y", "path": "y", "pinned": True}).result.error
+    node.want(state(2, adapters=[adapter(name, pinned=True) for name in "xy"]))
+    assert flag in node.run().trouble and node.follower.obstacle and "dy" not in node.model.adapters
+    node.want(state(3))
+    assert node.run().generation == 3 and not node.follower.obstacle
 
 
 def test_a_long_pause_in_place_fails_no_hand_off():

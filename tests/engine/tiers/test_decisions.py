@@ -346,3 +346,16 @@ def test_before_a_hand_off_only_a_quick_store_is_read(page_s, first_page):
     node.submit(prompt(2), 2, prefill={"id": "peer"})
     node.settle()
     assert node.link.send.call_args.args[0].join.first_page == first_page
+
+
+@pytest.mark.parametrize("lanes", [(), ("down",), LANES])
+def test_new_weights_empty_the_host_and_leave_the_store_no_half_copied_page(lanes):
+    node = Node(14, store=stored(1))
+    node.ask(prompt(2))
+    node.settle(lanes)
+    node.worker.empty_caches(node.now, is_updated=True)
+    assert node.load("host").held_tokens == 0
+    node.ask(prompt(3))
+    node.settle()
+    other = Node(store=node.mover.store)
+    assert [other.ask(prompt(seed)) for seed in (1, 2)] == [28, 28 if lanes == LANES else 0]

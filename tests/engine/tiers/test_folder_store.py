@@ -109,6 +109,17 @@ def test_fingerprints_and_shards_share_a_bound_but_no_page_and_no_flush(tmp_path
     assert [read(store, 1) for store in stores] == ["absent", "absent", "hit", "hit"]
 
 
+def test_stores_of_different_checkpoints_share_an_updates_pages_and_a_flush_drops_both_kinds(tmp_path):
+    one, other = (FolderStore(tmp_path, 9 * BLOCK_BYTES, start * 32, PAGE_BYTES, b"u" * 32) for start in (b"a", b"b"))
+    write(one, 1)
+    for store in one, other:
+        store.change_weights(is_updated=True)
+    write(one, 2)
+    assert [read(one, 1), read(other, 2)] == ["absent", "hit"]
+    one.clear()
+    assert not list(tmp_path.rglob("*.page"))
+
+
 @pytest.mark.parametrize("seed", range(5))
 def test_stores_that_share_a_folder_keep_the_pages_that_were_used_last(tmp_path, seed):
     rng, recent = random.Random(seed), []
