@@ -4,10 +4,12 @@ import importlib
 from typing import TYPE_CHECKING
 
 __version__ = "0.1.0"
-__all__ = ["AsyncBaton", "Baton", "Reply", "RequestError", "Server", "StartError", "serve"]
+__all__ = ["Admin", "AsyncAdmin", "AsyncBaton", "Baton", "Reply", "RequestError", "Server", "StartError", "serve"]
 
 # Each name is imported on first use, so that `import baton` costs nothing.
 _HOMES = {
+    "Admin": "client.sync",
+    "AsyncAdmin": "client.admin",
     "AsyncBaton": "client.aio",
     "Baton": "client.sync",
     "Reply": "client.reply",
@@ -19,9 +21,10 @@ _HOMES = {
 
 if TYPE_CHECKING:
     from baton.cli.serve import Server, serve
+    from baton.client.admin import AsyncAdmin
     from baton.client.aio import AsyncBaton
     from baton.client.reply import Reply
-    from baton.client.sync import Baton
+    from baton.client.sync import Admin, Baton
     from baton.cluster.errors import RequestError, StartError
 else:
 
