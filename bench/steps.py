@@ -4,8 +4,8 @@ import random
 import statistics
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator
-from itertools import count
+from collections.abc import Callable, Iterable, Iterator
+from itertools import count, cycle
 from typing import NamedTuple
 
 import torch
@@ -67,12 +67,15 @@ class Steps:
         attention = 2 * shape.layers * shape.heads * shape.head_dim * case.tokens**2
         return (2 * weights * case.tokens + attention) / self.rate
 
-    def rounds(self, case: Case) -> Iterator[Callable[[], float]]:
-        """Each does some of the case's work, and returns the seconds for one step or one prompt."""
+    def rounds(self, case: Case, adapters: Iterable[str] = ("",)) -> Iterator[Callable[[], float]]:
+        """Each does some of the case's work, and returns the seconds for one step or one prompt.
+
+        Sequences take the `adapters` in turn.
+        """
         settings = self._settings
         pool = PagePool(self.model.pool.shape[1], settings.page_size)
         engine = Engine(Scheduler(pool, self.model.chunk_tokens, settings.max_running_requests), self.model.runner)
-        outbox = Outbox()
+        outbox, turns = Outbox(), cycle(adapters)
 
         def step() -> int:
             plan = engine.launch(0)
@@ -91,21 +94,21 @@ class Steps:
             return (time.perf_counter() - start) / DECODE_STEPS
 
         def prefill() -> float:
-            engine.scheduler.submit(self._sequence(case, 1))
+            engine.scheduler.submit(self._sequence(case, 1, next(turns)))
             start = time.perf_counter()
             while not step():
                 pass
             return time.perf_counter() - start
 
         for _ in range(case.rows):
-            engine.scheduler.submit(self._sequence(case, 3 * DECODE_STEPS))
+            engine.scheduler.submit(self._sequence(case, 3 * DECODE_STEPS, next(turns)))
         for _ in range(8 if case.rows else 0):
             step()
         yield from [decode] * 2 if case.rows else [prefill] * (PREFILL_ROUNDS + 1)
         while engine.busy:
             step()
 
-    def _sequence(self, case: Case, new_tokens: int) -> Sequence:
+    def _sequence(self, case: Case, new_tokens: int, adapter: str) -> Sequence:
         attempt = next(self._attempts)
         tokens = random.Random(attempt).choices(range(self.model.vocab_size), k=case.tokens)
         sampling = Sampling(seed=attempt, **SAMPLED) if case.sampled else Sampling()  # type: ignore[arg-type]
@@ -115,6 +118,7 @@ class Steps:
             prompt_length=case.tokens,
             max_length=case.tokens + new_tokens,
             sampling=sampling,
+            adapter=adapter,
         )
         return Sequence(job, 0, remote=case.rows > 0)
 

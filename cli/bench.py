@@ -24,12 +24,13 @@ from baton.bench.trace import read_trace, scale_lengths
 from baton.bench.workload import Workload
 from baton.cli.chaos import chaos, overload
 from baton.cli.costs import costs
-from baton.cli.engine_bench import perplexity, steps
+from baton.cli.engine_bench import lora, perplexity, steps
 from baton.cli.handoff import handoff
 from baton.cli.options import flag_name, options_of
 from baton.cli.overheads import frontend, scaling
 from baton.cli.remote import connect, get_json, server_url
 from baton.cli.tiers import tiers
+from baton.cli.update import update
 from baton.cluster.model_files import read_json_object
 from baton.cluster.settings import Settings
 
@@ -67,7 +68,7 @@ def kernels() -> None:
 
 
 @click.group(
-    commands=[chaos, costs, frontend, handoff, kernels, overload, perplexity, scaling, steps, tiers],
+    commands=[chaos, costs, frontend, handoff, kernels, lora, overload, perplexity, scaling, steps, tiers, update],
     params=options_of("bench"),
     invoke_without_command=True,
 )

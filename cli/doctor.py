@@ -11,7 +11,7 @@ from click.core import ParameterSource
 from baton.cli.doctor_network import check_cluster, check_etcd, check_ports, has_gateway
 from baton.cli.findings import Finding
 from baton.cli.flag_checks import check_flags
-from baton.cli.options import options_of, variable_name
+from baton.cli.options import ListsCommand, options_of, variable_name
 from baton.cli.remote import server_url
 from baton.cluster.errors import StartError
 from baton.cluster.settings import Settings
@@ -23,7 +23,7 @@ PARAMETERS = [
 ]
 
 
-@click.command(params=PARAMETERS)
+@click.command(cls=ListsCommand, params=PARAMETERS)
 @click.pass_context
 def doctor(context: click.Context, model: str | None, **flags: Any) -> None:
     """Check that `baton up MODEL` could start here with the same flags, and say what to fix.

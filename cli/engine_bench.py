@@ -1,4 +1,4 @@
-"""`baton bench steps` and `baton bench perplexity`, which load one engine in this process."""
+"""`baton bench steps`, `lora` and `perplexity`, which load one engine in this process."""
 
 import re
 from dataclasses import replace
@@ -7,7 +7,7 @@ from typing import IO, Any
 import click
 
 from baton.cli.hub import resolve_model
-from baton.cli.options import options_of
+from baton.cli.options import ListsCommand, options_of
 from baton.cluster.errors import StartError
 from baton.cluster.settings import Settings
 
@@ -51,13 +51,37 @@ def _settings(model: str, flags: dict[str, Any]) -> Settings:
 @click.option("--kernels", is_flag=True, help="On a GPU, also list the kernels that take the most time.")
 def steps(model: str, cases: str, kernels: bool, **flags: Any) -> None:
     """Time one engine's steps, with no front end, beside the device's limits."""
-    matches = [CASE.fullmatch(case.strip().lower()) for case in cases.split(",")]
-    if not all(matches):
-        raise click.BadParameter("each case must look like 32x1024, 32x1024s or 2048", param_hint="--cases")
+    parsed = _cases(cases)
     from baton.bench.steps import Case, report_steps
 
-    parsed = [Case(int(match[1] or 0), int(match[2]), bool(match[3])) for match in matches if match]
-    report_steps(_settings(model, flags), parsed, kernels, click.echo)
+    report_steps(_settings(model, flags), [Case(*case) for case in parsed], kernels, click.echo)
+
+
+@click.command(
+    cls=ListsCommand, params=_params(STEP_FLAGS | {"max_lora_rank", "lora_target_modules", "max_loras_per_batch"})
+)
+@click.option("--cases", default="64x128,64x1024,1x1024,2048,8192", show_default=True, help="As for `steps`.")
+@click.option("--adapters", type=click.IntRange(1), default=16, show_default=True, help="Streams take them in turn.")
+@click.option("--rank", type=click.IntRange(1), default=16, show_default=True, help="Of each random adapter.")
+def lora(model: str, cases: str, adapters: int, rank: int, **flags: Any) -> None:
+    """Time one engine's steps with LoRA adapters, beside the base model's."""
+    if adapters > flags["max_loras_per_batch"]:
+        raise click.BadParameter("it is above --max-loras-per-batch", param_hint="--adapters")
+    if rank > flags["max_lora_rank"]:
+        raise click.BadParameter("it is above --max-lora-rank", param_hint="--rank")
+    parsed = _cases(cases)
+    from baton.bench.lora import report_lora
+    from baton.bench.steps import Case
+
+    settings = _settings(model, flags | {"enable_lora": True})
+    report_lora(settings, [Case(*case) for case in parsed], adapters, rank, click.echo)
+
+
+def _cases(text: str) -> list[tuple[int, int, bool]]:
+    matches = [CASE.fullmatch(case.strip().lower()) for case in text.split(",")]
+    if not all(matches):
+        raise click.BadParameter("each case must look like 32x1024, 32x1024s or 2048", param_hint="--cases")
+    return [(int(match[1] or 0), int(match[2]), bool(match[3])) for match in matches if match]
 
 
 @click.command(params=_params(MODEL_FLAGS))

@@ -9,6 +9,7 @@ from baton.cluster.membership import check_membership
 from baton.cluster.settings import GATEWAY, ROUTER, Settings
 from baton.cluster.tls import check_https, mutual_tls
 from baton.cluster.tracing import check_tracing
+from baton.engine.lora_flags import check_lora_flags
 from baton.engine.tiers.flags import check_tier_flags
 from baton.gateway.labels import label_names
 from baton.router.dumps.flags import check_dump_flags
@@ -33,5 +34,6 @@ def check_flags(command: str, settings: Settings) -> None:
         raise StartError("--log-requests-level does nothing without --log-requests")
     role_targets_s(settings)
     check_dump_flags(settings)
+    check_lora_flags(settings)
     label_names(settings.metrics_labels)
     check_tier_flags(settings.kv_host_tokens, settings.kv_store, settings.kv_store_size, settings.page_size)

@@ -14,7 +14,7 @@ from click.core import ParameterSource
 
 from baton import __version__
 from baton.cli.last_words import take_reporter
-from baton.cli.options import flags_of, options_of, variable_name
+from baton.cli.options import ListsCommand, flags_of, options_of, variable_name
 from baton.cluster.errors import StartError
 from baton.cluster.logs import setup_logging
 from baton.cluster.process import follow_parent
@@ -65,7 +65,7 @@ def server_command(name: str) -> click.Command:
         text += "\n\nMODEL is a folder or a Hugging Face name."
     if name == "up":  # for scripts/up, which cannot tell whether its arguments, or a file, name a model
         params.append(click.Option(["--default-model"], hidden=True))
-    return click.Command(name, params=params, help=text, callback=partial(_serve, name))
+    return ListsCommand(name, params=params, help=text, callback=partial(_serve, name))
 
 
 def _serve(command: str, model: str | None = None, default_model: str | None = None, **flags: Any) -> None:

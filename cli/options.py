@@ -16,6 +16,8 @@ CONFIG_VERSION = "1"
 MAX_CONFIG_BYTES = 1 << 20
 # The settings whose value is JSON, which a file may give as a mapping.
 JSON_SETTINGS = ("json_model_override_args", "preferred_sampling_params")
+# The settings that take several words. They are kept as a JSON list.
+LIST_SETTINGS = ("lora_paths", "lora_target_modules")
 
 
 class _Number(click.FloatRange):
@@ -38,6 +40,28 @@ class _Choice(click.Choice[str]):
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> str:
         spelt = str(value).replace("-", "_")
         return super().convert(spelt if spelt in self.choices else value, param, ctx)
+
+
+class ListsCommand(click.Command):
+    """Gives a flag of LIST_SETTINGS every word up to the next flag, as SGLang does. Repeating the flag adds to it."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        flags = {flag_name(name) for name in LIST_SETTINGS}
+        lists: dict[str, list[str]] = {}
+        others: list[str] = []
+        words = others
+        for arg in args:
+            flag, equals, value = arg.partition("=")
+            if flag in flags:
+                words = lists.setdefault(flag, [])
+                if equals:
+                    words.append(value)
+                    words = others
+                continue
+            words = others if arg.startswith("-") else words
+            words.append(arg)
+        joined = [f"{flag}={own[0] if len(own) == 1 else json.dumps(own)}" for flag, own in lists.items()]
+        return super().parse_args(ctx, joined + others)
 
 
 def flags_of(command: str) -> list[Field[Any]]:
@@ -106,7 +130,11 @@ def read_config(path: Path) -> dict[str, Any]:
         seen.add(name)
         if value is None:
             continue
-        if isinstance(value, list) or (isinstance(value, dict) and name not in JSON_SETTINGS):
+        if name == "lora_paths" and isinstance(value, dict):
+            value = [f"{adapter}={folder}" for adapter, folder in value.items()]
+        if (isinstance(value, list) and name not in LIST_SETTINGS) or (
+            isinstance(value, dict) and name not in JSON_SETTINGS
+        ):
             raise StartError(f"{path}: {key} must be a single value")
         try:
             text = value if isinstance(value, str) else json.dumps(value)

@@ -10,6 +10,7 @@ from baton.cluster.errors import StartError
 from baton.cluster.machine import gpu_count, host_memory_bytes, usable_cores
 from baton.cluster.model_files import read_json_object
 from baton.cluster.settings import Settings
+from baton.engine.lora_flags import lora_enabled, target_modules
 from baton.engine.memory import gibibytes
 
 GPU_FRACTION = 0.85
@@ -102,7 +103,7 @@ def _cpu_share(settings: Settings, nodes: int, memory_bytes: int) -> float | Non
 
 
 def _footprint(settings: Settings) -> tuple[float, int]:
-    """A slight overestimate of the bytes of a dense model's weights, and the bytes of one context's KV."""
+    """A slight overestimate of the bytes of a dense model's weights and adapter slots, and of one context's KV."""
     config = read_json_object(Path(settings.model, "config.json")) | json.loads(settings.json_model_override_args)
     hidden, layers, heads = (int(config[key]) for key in ("hidden_size", "num_hidden_layers", "num_attention_heads"))
     head_dim = int(config.get("head_dim") or hidden // heads)
@@ -110,6 +111,11 @@ def _footprint(settings: Settings) -> tuple[float, int]:
     layer = hidden * (2 * (heads + kv_heads) * head_dim + 3 * int(config["intermediate_size"]))
     # Tied embeddings count twice too, since a CPU keeps a packed copy for the output layer.
     parameters = layers * layer + 2 * hidden * int(config["vocab_size"])
+    if lora_enabled(settings):
+        q, kv, inner = heads * head_dim, kv_heads * head_dim, int(config["intermediate_size"])
+        widths = {"q_proj": q, "k_proj": kv, "v_proj": kv, "o_proj": q}
+        per_rank = sum(hidden + widths.get(name, inner) for name in target_modules(settings))
+        parameters += settings.max_loras_per_batch * settings.max_lora_rank * layers * per_rank
     value_bytes = 4 if settings.dtype in ("auto", "float32") else 2
     context_tokens = settings.context_length or int(config["max_position_embeddings"])
     return 1.02 * parameters * value_bytes, context_tokens * layers * 2 * kv_heads * head_dim * value_bytes

@@ -7,7 +7,7 @@ import torch
 
 from baton.cluster.errors import StartError
 from baton.cluster.settings import Settings
-from baton.engine.core.adapter_slots import AdapterSlots
+from baton.engine.core.adapter_slots import BLANK, AdapterSlots
 from baton.engine.core.plan import Span
 from baton.engine.lora_flags import lora_enabled, starting_adapters, target_modules
 from baton.kernels.lora import ENTRY_WORDS, SHORT_STEP_ROWS, LoraWork, Slots, most_tiles, sort_into_tiles
@@ -18,9 +18,6 @@ from baton.models.registry import Architecture
 from baton.models.weights import Rename
 
 __all__ = ["Adapters", "HostAdapter", "StepAdapters", "adapter_layout", "slot_bytes", "starting_adapters"]
-
-# The adapter of the steps that warm up. No digest looks like this.
-BLANK = "blank"
 
 
 def adapter_layout(

@@ -11,7 +11,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from baton.engine.adapters import BLANK, Adapters, StepAdapters
+from baton.engine.adapters import Adapters, StepAdapters
+from baton.engine.core.adapter_slots import BLANK
 from baton.engine.core.plan import Plan, Sampled, Span
 from baton.engine.core.sequence import Sequence
 from baton.engine.graphs import StepGraphs

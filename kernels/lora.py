@@ -80,7 +80,7 @@ def adapt(x: Tensor, product: Callable[[], Tensor], work: LoraWork, site: Site) 
 
 
 def _add_narrow(x: Tensor, out: Tensor, work: LoraWork, site: Site) -> None:
-    for slot in work.tiles[:, 0].unique().tolist():
+    for slot in set(work.tiles[:, 0].tolist()) - {-1}:
         rows = work.tiles[work.tiles[:, 0] == slot, 1:]
         rows = rows[rows >= 0]
         entries, own = work.slots.table[slot, site.first_entry :], x[rows]

@@ -70,7 +70,7 @@ def _task(
 ) -> None:
     tile, part = tiles[task // len(widths)], task % len(widths)
     start, rank, scale_bits = table[tile[0], entry + part]
-    if rank == 0:
+    if tile[0] < 0 or rank == 0:
         return
     count, column = 1, 0
     while count + 1 < len(tile) and tile[count + 1] >= 0:

@@ -10,11 +10,16 @@ from collections.abc import Collection
 
 from baton.engine.core.sequence import Sequence
 
+# The adapter of the steps that warm up. No digest looks like this.
+BLANK = "blank"
+
 
 class AdapterSlots:
     def __init__(self, count: int) -> None:
         self.count = count
         self.pinned: frozenset[str] = frozenset()
+        # How many times an adapter has been given a slot.
+        self.paged_in = 0
         # By attempt.
         self.waiting: dict[int, Sequence] = {}
         self._first: Sequence | None = None
@@ -64,6 +69,7 @@ class AdapterSlots:
     def place(self, digests: Collection[str]) -> tuple[dict[str, int], list[str]]:
         """The slots of one step's adapters, and those adapters that must first be copied into theirs."""
         missing = [digest for digest in digests if digest not in self._slots]
+        self.paged_in += len(set(missing) - {BLANK})
         for digest in digests:
             self._slots[digest] = self._slots.pop(digest) if digest in self._slots else self._vacate(digests)
         return {digest: self._slots[digest] for digest in digests}, missing

@@ -192,6 +192,7 @@ class Scheduler:
             prompts_computed=self._prompts_computed,
             tokens_generated=self._tokens_generated,
             retractions=self._retractions,
+            adapters_paged_in=self._slots.paged_in,
         )
 
     def held_pages(self) -> Iterator[int]:

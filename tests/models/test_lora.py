@@ -12,6 +12,7 @@ from baton.engine.core.scheduler import Scheduler
 from baton.engine.core.sequence import Sequence
 from baton.engine.engine import Engine
 from baton.engine.loading import forecast
+from baton.engine.lora_flags import PROJECTIONS
 from baton.models.config import ModelError
 from baton.proto.node_pb2 import POOLING_MEAN, Job
 from tests.engine.test_runner import blas_settings  # noqa: F401
@@ -19,9 +20,11 @@ from tests.models.adapters import peft_adapter
 from tests.models.drive import assert_matches, generate, load, random_prompts
 from tests.models.tiny import tiny_model
 
+pytestmark = pytest.mark.filterwarnings("ignore:The following rank_pattern keys")
+
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 OPTIONS = [
-    {"r": 64, "lora_alpha": 32},
+    {"r": 64, "lora_alpha": 32, "target_modules": list(PROJECTIONS)},
     {"r": 5, "use_rslora": True, "target_modules": ["v_proj", "up_proj"], "layers_to_transform": 1},
     {
         "target_modules": r".*\.(k|o|gate|down)_proj",
@@ -153,7 +156,7 @@ def test_other_models_adapters_and_broken_files_are_refused_with_the_cause(made,
 
     refused("no adapter_config.json")
     for shape in ({"hidden_size": 32}, {"num_hidden_layers": 3}, {"num_hidden_layers": 1}):
-        peft_adapter(tiny_model("qwen2", tmp_path / "other", **shape), tmp_path)
+        peft_adapter(tiny_model("qwen2", tmp_path / "other", **shape), tmp_path, target_modules=["q_proj"])
         refused("for another model")
     for cause, options in [
         ("--max-lora-rank 64", {"r": 65}),
