@@ -49,7 +49,9 @@ def _model_lines(cluster: dict[str, Any]) -> Iterator[str]:
         yield f"Generation is paused ({cluster['pause_mode']}) until /continue_generation."
     if released := cluster.get("released"):
         yield f"Memory is released ({', '.join(released)}) until /resume_memory_occupation."
-    yield from (f"{node['id']}: {node['trouble']}" for node in cluster["nodes"] if node.get("trouble"))
+    for node in cluster["nodes"]:
+        if why := node.get("trouble") or (node["state"] == "paused" and node.get("progress")):
+            yield f"{node['id']}: {why}"
 
 
 def _shown(text: str) -> str:

@@ -189,6 +189,8 @@ def _check_batch(requests: list[pb.GenerateRequest]) -> None:
         # These only shape logprobs, and scripts send them to every item of a batch alike.
         for name in ("top_logprobs_num", "token_ids_logprob", "logprob_start_len"):
             request.ClearField(name)
+        if any_logprobs and not request.return_entropy:
+            request.logprobs_after_temperature = False
 
 
 def _sampling_params(values: Json, names: dict[str, str]) -> pb.SamplingParams:

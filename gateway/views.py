@@ -129,6 +129,7 @@ def _node_view(node: Member) -> Json:
         "draft_tokens_accepted": load.draft_tokens_accepted,
         "ranks": node.capacity.ranks or 1,
         **_served_view(node.holdings),
+        "progress": node.progress,
         "trouble": node.holdings.trouble or None,
     }
 

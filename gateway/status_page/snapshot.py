@@ -22,7 +22,7 @@ def snapshot(cluster: pb.GetClusterResponse, info: pb.ModelInfo | None, registry
     """`info` is None while no router answers."""
     view = cluster_view(cluster)
     for shown, node in zip(view["nodes"], cluster.nodes, strict=True):
-        shown["device"], shown["progress"] = node.capacity.device, node.progress
+        shown["device"] = node.capacity.device
         shown["kv_bytes_per_token"] = node.capacity.kv_bytes_per_token
         shown["tokens_generated"] = node.load.tokens_generated
     return view | {

@@ -157,6 +157,19 @@ tests:
         eval_time: 25m
         exp_samples:
           - {labels: '{alertname="BatonStoreFailing", cause="io"}', value: 1}
+  - name: Nodes are paused on purpose, and one cannot catch up
+    interval: 1m
+    input_series:
+      - *router
+      - {series: 'baton_members{role="decode", state="ready"}', values: 2x5 0x34}
+      - {series: 'baton_router_paused', values: 0x5 1x34}
+      - {series: 'baton_node_model_trouble{member="a"}', values: 0x10 1x29}
+    promql_expr_test:
+      - {expr: *firing, eval_time: 14m}
+      - expr: *firing
+        eval_time: 18m
+        exp_samples:
+          - {labels: '{alertname="BatonNodeBehind", member="a"}', value: 1}
   - name: The planner wants another split, and then more nodes
     interval: 1m
     input_series:

@@ -206,6 +206,8 @@ async def test_adapters_and_the_kind_of_logprobs_reach_the_router(gateway):
     await gateway.post(GENERATE, text=["a", "b", "c"], lora_path=["x", None, "y"], logprobs_after_temperature=True)
     sent = [(start.request.lora_path, start.request.logprobs_after_temperature) for start in gateway.router.starts]
     assert sent == [("x", True), ("", True), ("y", True)]
+    await gateway.post(GENERATE, text=["a", "b"], return_logprob=[True, False], logprobs_after_temperature=True)
+    assert [start.request.logprobs_after_temperature for start in gateway.router.starts[3:]] == [True, False]
     for path in (CHAT, COMPLETIONS, RESPONSES, "/v1/embeddings"):
         await gateway.post(path, lora_path=path)
         assert gateway.router.last_request.lora_path == path

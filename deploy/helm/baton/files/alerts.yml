@@ -35,6 +35,7 @@ groups:
         expr: >-
           max by (namespace, role) (baton_members{state="ready"}) == 0
           and max by (namespace, role) (max_over_time(baton_members{state="ready"}[6h])) > 0
+          unless on (namespace) max by (namespace) (baton_router_paused) == 1
           or max by (namespace, role) (baton_members{state="ready", role="router"}) == 0
         for: 1m
         labels: {severity: critical}
@@ -115,6 +116,13 @@ groups:
         annotations:
           summary: The KV store keeps failing ({{ $labels.cause }}), so prompts are computed again.
           action: Check the disk and the mount behind --kv-store.
+      - alert: BatonNodeBehind
+        expr: max by (namespace, member) (baton_node_model_trouble) == 1
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.member }} cannot get the weights or adapters that the cluster serves."
+          action: Read its trouble in `baton status`. If no node holds the weights any more, send an update.
       - alert: BatonTooFewNodes
         expr: >-
           sum by (namespace) (max by (namespace, role) (baton_planner_wanted_nodes))
