@@ -65,6 +65,9 @@ class Record(msgspec.Struct, kw_only=True, omit_defaults=True):
     # What the router chose, once it had accepted the request.
     seed: Annotated[int, msgspec.Meta(ge=0)] | None = None
     max_new_tokens: Annotated[int, msgspec.Meta(ge=0, le=2**32 - 1)] | None = None
+    # The weights that its attempts ran on, in order, and its adapter's content.
+    weight_versions: list[str] = []
+    adapter_digest: str = ""
     request: Json
     answers: list[Answer] = []
 

@@ -38,6 +38,7 @@ class _Logged:
     tokenized_at: float | None = None
     attempts: int = 0
     nodes: dict[str, None] = field(default_factory=dict)
+    versions: dict[str, None] = field(default_factory=dict)
     completion_tokens: int = 0
     outputs: list[dict[str, Any]] = field(default_factory=list)
 
@@ -79,6 +80,7 @@ class RequestLog(Observer):
             log.log(level, "%s: %s; the request goes on at %s", journal.cause, journal.cause_details, names, extra=ids)
         if logged := self._open.get(request):
             logged.attempts += 1
+            logged.versions[journal.version] = None
             logged.nodes.update(dict.fromkeys(node.id for node in nodes))
 
     def on_finish(self, request: OpenRequest, choice: Choice) -> None:
@@ -100,7 +102,10 @@ class RequestLog(Observer):
             **{name: round(at - request.arrived, 6) for name, at in times.items() if at},
             "attempts": logged.attempts,
             "nodes": list(logged.nodes),
+            "weight_versions": list(logged.versions),
         }
+        if request.accepted.adapter_digest:
+            fields["adapter"] = request.accepted.model
         if self.level >= PARAMETERS and logged.tokenized_at:
             fields["seed"] = request.accepted.seed
         if self.level >= CUT_TEXT:

@@ -108,7 +108,7 @@ async def _serve(settings: Settings, stop: asyncio.Event) -> None:
             admission.observers.insert(0, RouterSpans(tracer))
         Records(member, membership, dispatcher)
         streams = NodeStreams(member.id, membership, dispatcher, secret, tls)
-        maker = ChangeMaker(member.id, dispatcher, streams.calls)
+        maker = ChangeMaker(member.id, dispatcher, streams.calls, random.Random())
         registry.register(RouterCollector(admission, dispatcher, membership, maker.counts))
         if recorder:
             admission.observers.append(recorder)

@@ -6,11 +6,11 @@ the cluster as it was. After it, the change stands, and any process that has hea
 
 import asyncio
 import contextlib
-import random
 import time
 from collections import Counter
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
+from random import Random
 
 from baton.cluster.errors import RequestError
 from baton.proto.admin_pb2 import AdminResult
@@ -30,10 +30,18 @@ CLAIM_RETRY_S = 0.1
 # A node's trouble may be left from before the change, or end when a peer has made it.
 TROUBLE_GRACE_S = 3.0
 RECHECK_S = 0.25
+MEMORY_CHANGES = ("release_memory", "resume_memory")
 
 
 class ChangeMaker:
-    def __init__(self, router_id: str, dispatcher: Dispatcher, calls: NodeCalls) -> None:
+    def __init__(
+        self,
+        router_id: str,
+        dispatcher: Dispatcher,
+        calls: NodeCalls,
+        rng: Random,
+        clock: Callable[[], float] = time.monotonic,
+    ) -> None:
         # By the change's name and "made" or "failed".
         self.counts: Counter[tuple[str, str]] = Counter()
         self._router_id = router_id
@@ -41,6 +49,8 @@ class ChangeMaker:
         self._fleet = dispatcher.fleet
         self._wanted = dispatcher.fleet.wanted
         self._calls = calls
+        self._rng = rng
+        self._clock = clock
         self._lock = asyncio.Lock()
         self._news = asyncio.Event()
         dispatcher.follower.listeners.append(self._on_news)
@@ -61,8 +71,7 @@ class ChangeMaker:
 
     async def get_weights(self, request: GetWeightsRequest) -> GetWeightsResponse:
         check_text("name", request.name)
-        started = self._started()
-        for node in sorted(started, key=lambda node: node not in self._fleet.holders()):
+        for node in self._fleet.holders() or self._started():
             answer = await asyncio.shield(self._calls.send_model_call(node, ModelCall(get_weights=request)))
             if not answer.result.error:
                 return answer.weights
@@ -90,12 +99,12 @@ class ChangeMaker:
             staging.require_nodes()
             before, state = self._wanted.state, next_state(self._wanted, change, self._router_id, staging.id, digest)
             # One that is behind takes no work, and makes the change as it catches up.
-            nodes = [node for node in staging.nodes if kind == "update_weights" or not self._is_behind(node)]
-            self._dispatcher.learn(state, time.monotonic())
+            nodes = staging.nodes if kind == "update_weights" else self._keeping_up(staging.nodes, kind)
+            self._dispatcher.learn(state, self._clock())
         try:
             await self._until_made(change, state, nodes)
         except RequestError:
-            if kind in ("release_memory", "resume_memory"):
+            if kind in MEMORY_CHANGES:
                 await self._put_memory_back(before, state)
             raise
         await tell_peers(state.generation)
@@ -119,15 +128,15 @@ class ChangeMaker:
                         return
                 finally:
                     staging.discard()
-            give_up_at = give_up_at or time.monotonic() + CLAIM_WAIT_S
-            if busy and time.monotonic() > give_up_at:
+            give_up_at = give_up_at or self._clock() + CLAIM_WAIT_S
+            if busy and self._clock() > give_up_at:
                 raise RequestError(f"gave up after {CLAIM_WAIT_S:g} s; {busy}", code=ERROR_CODE_UNAVAILABLE)
-            await asyncio.sleep(random.uniform(0, CLAIM_RETRY_S))
+            await asyncio.sleep(self._rng.uniform(0, CLAIM_RETRY_S))
 
     async def _until_made(self, change: ChangeModelRequest, state: ModelState, nodes: list[NodeView]) -> None:
         troubled_since: dict[NodeView, float] = {}
         while True:
-            wanted, now = self._wanted, time.monotonic()
+            wanted, now = self._wanted, self._clock()
             if wanted.state.generation == state.generation and wanted.state.author != state.author:
                 message = f"{wanted.state.author} made another change at the same moment, which won; call again"
                 raise RequestError(message, code=ERROR_CODE_UNAVAILABLE)
@@ -152,10 +161,13 @@ class ChangeMaker:
                 state.CopyFrom(latest)
                 state.generation, state.author = latest.generation + 1, self._router_id
                 state.released.CopyFrom(before.released)
-                self._dispatcher.learn(state, time.monotonic())
+                self._dispatcher.learn(state, self._clock())
 
-    def _is_behind(self, node: NodeView) -> bool:
-        return node not in self._fleet.holders() and not self._fleet.is_settling
+    def _keeping_up(self, nodes: list[NodeView], kind: str | None) -> list[NodeView]:
+        if kind in MEMORY_CHANGES:  # the trainer needs every node's
+            return nodes
+        holders = self._fleet.holders()
+        return [n for n in nodes if (n in holders or self._fleet.is_settling) and not n.member.holdings.trouble]
 
     def _started(self) -> list[NodeView]:
         if not (nodes := self._fleet.started()):

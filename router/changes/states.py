@@ -114,8 +114,9 @@ def has_made(node: Member, change: ChangeModelRequest, made: ModelState, wanted:
         case "unload_adapter":
             name = change.unload_adapter.name
             return all(held.name != name or held.digest in wanted.digests for held in holdings.adapters)
-    is_stopped = node.state != cluster.STATE_READY
-    return holdings.released == wanted.state.released and (is_stopped == bool(wanted.hold) or _drains(node))
+        case "release_memory" | "resume_memory":
+            return holdings.released.ListFields() == wanted.state.released.ListFields()
+    return (node.state != cluster.STATE_READY) == bool(wanted.hold) or node.state == cluster.STATE_DRAINING
 
 
 def agreed_digest(digests: Mapping[str, str]) -> str:
@@ -125,10 +126,6 @@ def agreed_digest(digests: Mapping[str, str]) -> str:
         if other != digest:
             raise RequestError(f"{first} and {node_id} have read different tensors, so nothing was changed")
     return digest
-
-
-def _drains(node: Member) -> bool:
-    return node.state == cluster.STATE_DRAINING
 
 
 def _parts(memory: Memory) -> Memory:

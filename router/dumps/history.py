@@ -42,6 +42,8 @@ class Lines:
             outcome=end.outcome,
             error=end.error,
             resumed=request.HasField("resume"),
+            weight_versions=end.weight_versions,
+            adapter_digest=end.adapter_digest,
             request={},
             answers=end.answers,
         )

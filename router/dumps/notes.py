@@ -40,6 +40,8 @@ class Ended(msgspec.Struct, tag=True):
     first_token_s: float | None = None
     duration_s: float | None = None
     answers: list[Answer] = []
+    weight_versions: list[str] = []
+    adapter_digest: str = ""
 
 
 class Nodes(msgspec.Struct, tag=True):

@@ -18,6 +18,7 @@ from baton.cluster.errors import StartError
 from baton.cluster.settings import Settings
 from baton.proto import inference_pb2 as pb
 from baton.proto.cluster_pb2 import STATE_STARTING
+from baton.proto.node_pb2 import Job
 from baton.router.choice import Choice
 from baton.router.dumps import notes
 from baton.router.dumps.flags import limit_bytes, public_settings
@@ -36,6 +37,7 @@ MAX_REASON_CHARACTERS = 2000
 class _Open:
     number: int
     answers: list[Answer] = field(default_factory=list)
+    versions: dict[str, None] = field(default_factory=dict)
 
 
 class Recorder(Observer, Collector):
@@ -62,6 +64,10 @@ class Recorder(Observer, Collector):
             for choice in request.choices:
                 choice.reply.keep_text()
 
+    def on_attempt(self, request: OpenRequest, choice: Choice, job: Job) -> None:
+        if (entry := self._open.get(request)) and choice.journal.version:
+            entry.versions[choice.journal.version] = None
+
     def on_finish(self, request: OpenRequest, choice: Choice) -> None:
         if entry := self._open.get(request):
             entry.answers.append(_answer(choice))
@@ -72,7 +78,8 @@ class Recorder(Observer, Collector):
             error = request.error.message if request.error else ""
             first_s = request.first_token_at and round(request.first_token_at - request.arrived, 6)
             duration_s = round(time.monotonic() - request.arrived, 6)
-            self._link.send(notes.Ended(entry.number, request.outcome, error, first_s, duration_s, answers))
+            model = list(entry.versions), request.accepted.adapter_digest
+            self._link.send(notes.Ended(entry.number, request.outcome, error, first_s, duration_s, answers, *model))
 
     def on_node_lost(self, node: NodeView, reason: str) -> None:
         if node.released or node.member.state == STATE_STARTING or node.id in self._crashed:

@@ -9,8 +9,9 @@ def next_token(job, context):
     return hash((job.sampling.seed, *context)) % VOCAB_SIZE
 
 
-def kv(job, position, token):
-    return hash((len(job.cache_namespace), position, token))
+def kv(job, position, token, model=0):
+    """`model` stands for the weights and the adapter that computed it."""
+    return hash((len(job.cache_namespace), position, token)) ^ model
 
 
 def right_answer(job):
@@ -33,6 +34,7 @@ class FakeRunner:
         self.memory = [[[None] * page_size for _ in range(pages)] for _ in range(layers)]
         self.page_size = page_size
         self.steps = []
+        self.model_for = lambda job: 0
         self._layers_run = 0
         self._previous_tokens = []
 
@@ -50,10 +52,11 @@ class FakeRunner:
         (plan, spans), layer = self.steps[0], self.memory[self._layers_run]
         size, tokens = self.page_size, iter(plan.token_ids)
         for span, pages in spans:
+            model = self.model_for(span.sequence.job)
             for position in range(span.start, span.end):
                 token = next(tokens)
                 token = token if token >= 0 else self._previous_tokens[~token]
-                layer[pages[position // size]][position % size] = kv(span.sequence.job, position, token)
+                layer[pages[position // size]][position % size] = kv(span.sequence.job, position, token, model)
         self._layers_run += 1
         if plan.stored:
             plan.stored(self._layers_run)

@@ -100,6 +100,9 @@ class Node:
             self.links[peer.id] = Link(self.world, self, self.world.nodes[peer.id]).receiver_end
         return self.links[peer.id]
 
+    def on_attached(self, router_id):
+        pass
+
     def drain(self):
         self.member.state = STATE_DRAINING
         self.wake()
@@ -120,9 +123,7 @@ class Node:
         events, self.inbox = self.inbox, []
         if self.member.state == STATE_DRAINING and all(stream.released for stream in self.streams.values()):
             events.append(EngineCommand(drain=True))
-        for event in events:
-            self.worker.handle(event, self.world.now)
-        self.worker.step(self.world.now)
+        report = self._work(events)
         self.scheduler.pool.check(self.held_pages())
         if any(plan.stored for plan, _ in self.runner.steps):
             self._run_layers()
@@ -132,7 +133,6 @@ class Node:
                 self._busy_lanes.add(lane)
                 self.later(self.world.delay_s(), partial(self._run_lane, lane))
 
-        report = self.worker.take_report()
         self.member.load.CopyFrom(self.worker.load())
         for router_id, stream in self.streams.items():
             stream.to_router(report.frames[router_id])
@@ -143,6 +143,12 @@ class Node:
         elif self._rooms() and not self._tick_due:
             self._tick_due = True
             self.later(10.0, self._tick)
+
+    def _work(self, events):
+        for event in events:
+            self.worker.handle(event, self.world.now)
+        self.worker.step(self.world.now)
+        return self.worker.take_report()
 
     def _run_lane(self, lane):
         self._busy_lanes.remove(lane)
@@ -166,8 +172,8 @@ class Pipe:
         self._later = later
         self._queue = []
 
-    def send(self, action):
-        for _ in range(1 + self.world.misbehaves(0.02)):
+    def send(self, action, may_repeat=True):
+        for _ in range(1 + (may_repeat and self.world.misbehaves(0.02))):
             self._queue.append(action)
             self._later(self.world.delay_s(), lambda: self._queue.pop(0)())
 
@@ -184,13 +190,13 @@ class Stream:
         self._up.send(self._attach)
 
     def submit(self, job):
-        self._command(RouterFrame(jobs=[job]))
+        self.command(RouterFrame(jobs=[job]))
 
     def cancel(self, attempt):
-        self._command(RouterFrame(cancels=[attempt]))
+        self.command(RouterFrame(cancels=[attempt]))
 
     def want_cache(self):
-        self._command(RouterFrame(router_id=self.router.id, wants_cache=True))
+        self.command(RouterFrame(wants_cache=True))
 
     def release(self):
         self._up.send(lambda: setattr(self, "released", True) or self.node.wake())
@@ -207,8 +213,9 @@ class Stream:
         self.node.later(self.world.notice_s(), self._detach)
         self.router.later(self.world.notice_s(), partial(self.router.lose, self.node))
 
-    def _command(self, frame):
-        self._up.send(lambda: self.broken or self.node.post(EngineCommand(frame=copy(frame))))
+    def command(self, frame):
+        frame.router_id = self.router.id
+        self._up.send(lambda: self.broken or self.node.post(EngineCommand(frame=copy(frame))), not frame.calls)
 
     def _attach(self):
         earlier = self.node.streams.get(self.router.id)
@@ -216,6 +223,7 @@ class Stream:
             if earlier:
                 earlier._detach()
             self.node.streams[self.router.id] = self
+            self.node.on_attached(self.router.id)
             self.to_router(NodeFrame())
 
     def _detach(self):

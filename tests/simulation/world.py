@@ -19,6 +19,8 @@ MAX_EVENTS = 200_000
 
 
 class World:
+    node_type, router_type = Node, Router
+
     def __init__(self, seed, calm=False):
         """A `calm` one has no faults, roomy pools, a prefill node, and only the clients that it is given."""
         self.calm = calm
@@ -47,7 +49,7 @@ class World:
         prefixes = [rng.choices(range(VOCAB_SIZE), k=24) for _ in range(2)]
         for _ in range(rng.randint(2, 7)):
             n, stop_token = rng.choice([1, 1, 1, 1, 2, 4]), rng.choice([None, None, 1])
-            self.clients.append(client := Client(self, self._random_job(prefixes), n, stop_token))
+            self.clients.append(client := self._new_client(self._random_job(prefixes), n, stop_token))
             start_s = rng.uniform(0, 0.3)
             self.later(start_s, client.start)
             if rng.random() < 0.15:
@@ -57,6 +59,9 @@ class World:
             self.later(rng.uniform(0, 0.6), rng.choice(self._faults()))
         for _ in range(rng.randint(0, 3)):
             self.later(rng.uniform(0, 0.6), self._switch_role)
+
+    def _new_client(self, job, n, stop_token):
+        return Client(self, job, n, stop_token)
 
     def later(self, delay_s, action):
         heapq.heappush(self._events, (self.now + delay_s, next(self._order), action))
@@ -127,13 +132,13 @@ class World:
         )
 
     def _add_router(self):
-        router = Router(self)
+        router = self.router_type(self)
         self.routers.append(router)
         for node in self.nodes.values():
             router.attach(node)
 
     def _add_node(self, role):
-        node = Node(self, role)
+        node = self.node_type(self, role)
         self.nodes[node.member.id] = node
         for router in self.routers:
             router.attach(node)
