@@ -162,7 +162,7 @@ def _load(settings: Settings, allocate_pool: AllocatePool, progress: Callable[[s
     static_bytes = weights.size_bytes + _slots_that_fit(settings, architecture, weights.size_bytes, dtype, device)
     model = architecture.build(weights, context_length, settings.deterministic)
     layout, graph_rows = adapter_layout(settings, architecture, dtype, device), max(max_rows, builder.graph_tokens)
-    adapters = layout and Adapters(layout, architecture.tensor_name, settings.max_loras_per_batch, graph_rows)
+    adapters = Adapters(layout, architecture.tensor_name, settings.max_loras_per_batch, graph_rows) if layout else None
 
     memory = _memory(device, static_bytes, _step_bytes(settings, architecture, context_length, dtype, device))
     sizer = _pool_sizer(settings, architecture, context_length, dtype)

@@ -18,7 +18,7 @@ class Memory:
     total_bytes: int
     # What no process holds. On a CPU, whose pool is backed only as it fills, it is what the weights leave.
     free_bytes: int
-    # With the adapters' slots. This node's own, so another that starts on the same GPU does not change this one's share.
+    # With the adapters' slots. This node's own, so another on the same GPU does not change this one's share.
     weight_bytes: int
     # What steps will need besides.
     working_bytes: int

@@ -35,7 +35,7 @@ class HostAdapter:
 
     def to_bytes(self) -> bytes:
         """A safetensors file for `AdapterLayout.unpack`."""
-        tensors = {}
+        tensors: dict[str, Tensor] = {}
         for name, (a, b, scale) in self.factors.items():
             tensors |= {f"{name}.a": a.clone(), f"{name}.b": b.contiguous(), f"{name}.scale": torch.tensor(scale)}
         return safetensors.torch.save(tensors)
