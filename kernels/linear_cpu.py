@@ -51,8 +51,14 @@ class PackedWeight:
             own, bits = bits, _unpacked(self._panels[panels])
             bits[start % LANES :][: len(own)] = own
         narrow, was_narrow = _is_narrow(bits), self._panels.dtype == np.uint32
-        if was_narrow and not narrow:
-            self._panels = _packed(_unpacked(self._panels), narrow=False)
+        if narrow != was_narrow and stop - start == self._outputs:
+            self._panels = _packed(bits, narrow)
+            return
+        if was_narrow and not narrow:  # widening keeps the order, so nothing need be unpacked
+            words = self._panels
+            self._panels = torch.empty(*words.shape[:2], LANES).numpy()
+            np.left_shift(words, 16, out=self._panels.view(np.uint32)[..., : LANES // 2])
+            np.bitwise_and(words, 0xFFFF0000, out=self._panels.view(np.uint32)[..., LANES // 2 :])
         _pack(bits, self._panels[panels].view(np.uint32))
         if narrow and not was_narrow and _is_narrow(self._panels.view(np.uint32)):
             self._panels = _packed(_unpacked(self._panels), narrow=True)
