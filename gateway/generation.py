@@ -18,6 +18,7 @@ from baton.client.client import Client
 from baton.cluster.errors import RequestError
 from baton.gateway.batch import Batch
 from baton.gateway.body import decode_json, read_body
+from baton.gateway.disconnects import until_disconnect
 from baton.gateway.errors import code_name, error_object, error_response, in_callers_terms, json_response
 from baton.gateway.followed import FOLLOWED, Follow
 from baton.gateway.meter import Meter
@@ -98,7 +99,7 @@ class Generation(Response):
         if self._call.batch_rid:
             self._open_batches.add(self._batch)
         try:
-            await _until_disconnect(self._answer(scope, receive, send), receive)
+            await until_disconnect(self._answer(scope, receive, send), receive)
         except Exception as error:
             self._meter.outcome = _outcome_of(error)
             raise
@@ -157,28 +158,6 @@ def _outcome_of(error: Exception) -> str:
     if isinstance(error, HTTPException):
         return "invalid_request"
     return "disconnected" if isinstance(error, ClientDisconnect) else "internal"
-
-
-async def _until_disconnect(work: Awaitable[None], receive: Receive) -> None:
-    """`work` runs in the caller's task, so it starts at once. A disconnect cancels it, by way of the timeout."""
-
-    def cancel_work(_: object) -> None:
-        if is_working:
-            connection.reschedule(0)
-
-    is_working = True
-    try:
-        async with asyncio.timeout(None) as connection:
-            # The body has been read, so the next message is the disconnect.
-            disconnect = asyncio.ensure_future(receive())
-            disconnect.add_done_callback(cancel_work)
-            await work
-    except TimeoutError:
-        if not connection.expired():
-            raise
-    finally:
-        is_working = False
-        disconnect.cancel()
 
 
 def _are_large(events: list[pb.GenerateEvent]) -> bool:

@@ -9,6 +9,7 @@ from typing import Any
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.routing import Route
+from starlette.types import Message
 
 from baton.client import model_calls
 from baton.client.changes import Bytes
@@ -18,6 +19,7 @@ from baton.cluster.errors import RequestError
 from baton.cluster.keys import Keys
 from baton.gateway import model_fields as fields
 from baton.gateway.body import decode_json, read_body
+from baton.gateway.disconnects import until_disconnect
 from baton.gateway.errors import error_object, in_callers_terms, json_response
 from baton.gateway.reply import Json
 from baton.gateway.tensor_bodies import read_update
@@ -66,7 +68,7 @@ class _ModelRoutes:
                 self._keys.require_admin(request.headers.get("authorization", ""), name)
                 return await handler(request)
             except ClientDisconnect:
-                return await self._failure(name, RequestError("The body ended early, so nothing has changed."))
+                return await self._failure(name, RequestError("The caller hung up."))
             except RequestError as error:
                 return await self._failure(name, error)
 
@@ -74,15 +76,15 @@ class _ModelRoutes:
 
     async def change(self, name: str, request: Request) -> Response:
         kind, message, _ = CHANGES[name]
-        changed = await self._send(kind.parse(await _read_fields(request)))
+        changed = await self._send_for(request, kind.parse(await _read_fields(request)))
         adapters = {"error_message": "", "loaded_adapters": changed.adapters} if name in ADAPTER_ROUTES else {}
         return json_response(_success(message, changed) | adapters)
 
     async def update(self, kind: type[fields.Update], request: Request) -> Response:
-        return await self._update(kind.parse(await _read_fields(request)), None)
+        return await self._update(request, kind.parse(await _read_fields(request)), None)
 
     async def update_from_tensor(self, request: Request) -> Response:
-        return await self._update(*await read_update(request))
+        return await self._update(request, *await read_update(request))
 
     async def get_weights(self, request: Request) -> Response:
         asked = fields.GetWeights.parse(await _read_fields(request))
@@ -90,14 +92,14 @@ class _ModelRoutes:
         tensor = await self._client.get_weights(call, self._admin_key)
         return await asyncio.to_thread(lambda: json_response(model_calls.nested_values(tensor)))
 
-    async def _update(self, update: fields.Update, data: AsyncIterator[Bytes] | None) -> Response:
+    async def _update(self, request: Request, update: fields.Update, data: AsyncIterator[Bytes] | None) -> Response:
         # An update never ends a pause. With `keep_pause` one begins first, so that nothing runs after the update.
         begins_pause = update.keep_pause and not (await self._client.get_cluster()).model_state.HasField("pause")
         if begins_pause:
             update.to_proto()  # a bad field must not pause anything
             await self._send(fields.Pause("in_place"))
         try:
-            changed = await self._send(update, data)
+            changed = await self._send_for(request, update, data)
         except (RequestError, ClientDisconnect):
             if begins_pause:
                 await self._send(fields.Continue())
@@ -106,6 +108,27 @@ class _ModelRoutes:
         if not update.flush_cache:
             message += " Cached pages were dropped in spite of flush_cache, since they came from other weights."
         return json_response(_success(message, changed))
+
+    async def _send_for(
+        self, request: Request, change: fields.Change, data: AsyncIterator[Bytes] | None = None
+    ) -> Changed:
+        """Gives up when the caller does. Else a call that had timed out could be made after the caller's next one."""
+        is_read = asyncio.Event()
+
+        async def to_its_end(chunks: AsyncIterator[Bytes]) -> AsyncIterator[Bytes]:
+            async for chunk in chunks:
+                yield chunk
+            is_read.set()
+
+        async def after_the_body() -> Message:
+            if data:
+                await is_read.wait()
+            return await request.receive()
+
+        changed = await until_disconnect(self._send(change, to_its_end(data) if data else None), after_the_body)
+        if changed is None:
+            raise ClientDisconnect
+        return changed
 
     async def _send(self, change: fields.Change, data: AsyncIterator[Bytes] | None = None) -> Changed:
         try:

@@ -43,6 +43,8 @@ async def read_update(request: Request) -> tuple[Update, AsyncIterator[Bytes] | 
         if len(body) > MAX_JSON_BYTES:
             raise HTTPException(413, f"JSON takes at most {MAX_JSON_BYTES >> 30} GiB; send the file as the body.")
     given = await asyncio.to_thread(lambda: decode_json(bytes(body)))
+    if not isinstance(given, dict):
+        raise _not_safetensors("The body", "")
     if twice := options.keys() & given.keys():
         raise RequestError(f"{min(twice)[:100]!r} is in both the query and the body.", min(twice)[:100])
     fields = UpdateFromTensor.parse(given | options)

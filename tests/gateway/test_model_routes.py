@@ -158,6 +158,29 @@ async def test_an_upload_that_breaks_off_is_cancelled(gateway, monkeypatch, stal
     assert not gateway.router.changes
 
 
+@pytest.mark.parametrize(
+    ("path", "body"), [(DISK, b'{"model_path": "/m"}'), (TENSOR, FILE), ("/pause_generation", b"")], ids=range(3)
+)
+async def test_a_caller_that_hangs_up_ends_its_call(gateway, path, body):
+    gateway.router.holds_changes = True
+    _, writer = await asyncio.open_connection("127.0.0.1", gateway.port)
+    head = f"POST {path} HTTP/1.1\r\nhost: x\r\nauthorization: Bearer {ADMIN_KEY}\r\ncontent-length: {len(body)}"
+    writer.write(f"{head}\r\n\r\n".encode() + body)
+    await until(lambda: gateway.router.changes)
+    assert gateway.router.open_changes
+    writer.close()
+    await until(lambda: not gateway.router.open_changes)
+
+
+async def test_json_that_is_no_object_is_refused_however_it_arrives(gateway):
+    async def trickle():
+        yield b" " * 20
+        await asyncio.sleep(0.02)
+        yield b"[]"
+
+    failure_of(await change(gateway, TENSOR, content=trickle()))
+
+
 async def test_a_refusal_is_400_with_its_cause_and_ends_a_pause_that_it_began(gateway):
     await change(gateway, "/load_lora_adapter", {"lora_name": "a", "lora_path": "/p"})
     gateway.router.change_error = pb.Error(code=pb.ERROR_CODE_MODEL_NOT_FOUND, message="why", param="name")
