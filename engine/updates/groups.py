@@ -34,6 +34,7 @@ class Group:
         self.failure: str | None = None
         self._timeout_s = timeout_s
         self._skipping: threading.Thread | None = None
+        self._receiving = threading.Lock()
         self._link, theirs = socket.socketpair()
         self._link.settimeout(timeout_s)
         with theirs:
@@ -49,6 +50,22 @@ class Group:
         self._await_message(f"all {join.world_size} ranks at {join.master_address}:{join.master_port}")
 
     def stage(self, specs: list[Spec], begin: Callable[[list[Spec]], Staging]) -> Staged:
+        # Two readers would each get some of the bytes, and nothing says for which the trainer means them.
+        if not self._receiving.acquire(blocking=False):
+            raise ModelError(f"{self._fail('still waited for an update that was given up')}; make the group again")
+        try:
+            staging = self._receive_all(specs, begin)
+        finally:
+            self._receiving.release()
+        return staging.finish()
+
+    def close(self) -> None:
+        self.failure = self.failure or f"group {self.name!r} was destroyed"
+        self._process.kill()
+        self._process.wait()
+        self._link.close()
+
+    def _receive_all(self, specs: list[Spec], begin: Callable[[list[Spec]], Staging]) -> Staging:
         if self._skipping:
             self._skipping.join()
         if self.failure:
@@ -70,13 +87,7 @@ class Group:
             self._skipping = threading.Thread(target=self._skip, args=(awaited,), name="baton-skip", daemon=True)
             self._skipping.start()
             raise
-        return staging.finish()
-
-    def close(self) -> None:
-        self.failure = self.failure or f"group {self.name!r} was destroyed"
-        self._process.kill()
-        self._process.wait()
-        self._link.close()
+        return staging
 
     def _skip(self, specs: deque[Spec]) -> None:
         with suppress(ModelError):  # `failure` keeps it

@@ -104,6 +104,15 @@ def test_a_tensor_of_another_size_than_announced_is_refused_and_the_node_lives(f
                 live.stage_broadcast(group, trainer.specs[:1])
 
 
+def test_two_updates_never_share_one_broadcast(folder):
+    live = load(folder).weights
+    with closing(Trainer(folder, "cpu")) as trainer, closing(Groups(live.device)) as groups:
+        (group,) = trainer.form_group("ours", groups)
+        with ThreadPoolExecutor() as threads:
+            both = [threads.submit(live.stage_broadcast, group, trainer.specs) for _ in range(2)]
+            assert all("an update that was given up" in str(each.exception()) for each in both)
+
+
 def test_a_group_that_cannot_form_is_refused_in_time():
     groups = Groups(torch.device("cpu"), timeout_s=0.2)
     with socket.create_server(("127.0.0.1", 0)) as silent:
