@@ -26,6 +26,7 @@ class Batch:
         self._preparing: dict[OpenRequest, None] = {}
         self._ready: dict[OpenRequest, Callable[[], None]] = {}
         self._refusal: RequestError | None = None
+        self._has_started = False
         self._timer: asyncio.TimerHandle | None = None
 
     def add(self, request: OpenRequest) -> None:
@@ -61,8 +62,9 @@ class Batch:
             self._refuse(RequestError(f"its batch was refused: {error.message}", error.param, error.code))
 
     def _run_if_whole(self) -> None:
-        if self._expected > 0 or self._preparing or self._refusal:
+        if self._expected > 0 or self._preparing or self._refusal or self._has_started:
             return
+        self._has_started = True  # starting one request may abort another, which leads back here
         # They stay listed meanwhile, so that one which no node can take still refuses the rest.
         for request, run in sorted(self._ready.items(), key=lambda each: each[0].arrived):
             if not request.ended:

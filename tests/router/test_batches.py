@@ -5,12 +5,13 @@ import asyncio
 import pytest
 
 from baton.proto import inference_pb2 as pb
+from baton.proto.cluster_pb2 import ModelState
 from baton.proto.node_pb2 import Job
 from baton.router import admission, batches
 from baton.router.multiplex import Multiplexed
 from baton.router.node_streams import _Link
 from tests.router.test_admission import Node, Router, until
-from tests.router.test_intake import request
+from tests.router.test_intake import request, resume
 
 
 class Caller:
@@ -93,3 +94,13 @@ async def test_the_jobs_of_one_turn_share_a_frame_until_it_is_large():
         link.submit(job)
     link.frames.close()
     assert [len(frame.jobs) async for frame in link.frames] == [257, 1]
+
+
+async def test_a_request_that_ends_as_its_batch_starts_lets_none_start_twice(caller):
+    weights = {"id": "new", "running": "RUNNING_ABORT"}
+    caller.node.member.holdings.weights.id = "new"
+    caller.node.member.wanted.CopyFrom(ModelState(generation=1, weights=weights))
+    caller.node.say(member=caller.node.member)
+    await caller.send(request(), request(resume=resume()), request(), size=3)
+    await until(lambda: caller.node.jobs)
+    assert len(caller.node.jobs) == 2 and not await caller.errors()
