@@ -88,7 +88,7 @@ class Follower:
             self._calls.detach(event.detach, now)
             self._weights.detach(event.detach)
         self._is_leaving |= event.leaving or event.drain
-        if frame.HasField("needs") or event.detach or event.leaving or event.drain:
+        if frame.HasField("needs") or frame.calls or event.detach or event.leaving or event.drain:
             self.deadline = -math.inf
 
     def advance(self, now: float) -> None:
@@ -153,8 +153,6 @@ class Follower:
     def _change(self, now: float) -> bool:
         """Changes the weights and the memory once it may. True if both are as wanted."""
         wanted, weights, worker = self.wanted, self._weights, self._worker
-        if wanted.generation and wanted.weights.id == weights.version.id:
-            weights.version = wanted.weights
         may_change = self._all_have_heard() and not any(needs.earlier_weights for needs in self._needs.values())
         applies = may_change and wanted.weights.id != weights.version.id and weights.can_apply(wanted.weights)
         moves = may_change and not _same(wanted.released, self._model.released) and now >= self._memory_retry_at

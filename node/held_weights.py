@@ -18,7 +18,7 @@ class Candidate:
     base: str
     # The router through which a trainer lends the memory that they lie in, if it does.
     lent_through: str = ""
-    # That router has gone, so the trainer may write to them again.
+    # That router has gone or its call is over, so the trainer may write to them again.
     may_change: bool = False
     # Until when they are kept although they are not wanted.
     kept_until: float = -math.inf
@@ -56,6 +56,10 @@ class HeldWeights:
     def detach(self, router_id: str) -> None:
         for candidate in self._candidates.values():
             candidate.may_change |= candidate.lent_through == router_id
+
+    def end_loan(self, weights_id: str) -> None:
+        if (candidate := self._candidates.get(weights_id)) and candidate.lent_through:
+            candidate.may_change = True
 
     def must_copy(self, wanted: WeightVersion) -> bool:
         """Whether they are staged here, but can be trusted only once they have been copied and checked again."""

@@ -78,6 +78,9 @@ class ModelCalls:
             if is_current:
                 self._end()
             reply("")
+        elif kind == "end_loan":
+            self._weights.end_loan(call.change_id)
+            reply("")
         elif kind is None:
             reply(ChangeError("it does not know this call"))
         elif not is_current and kind in ("data", "end_of_data"):

@@ -73,7 +73,7 @@ class NodeCall(_message.Message):
     def __init__(self, id: _Optional[int] = ..., request: _Optional[_Union[_admin_pb2.AdminRequest, _Mapping]] = ..., model_call: _Optional[_Union[ModelCall, _Mapping]] = ...) -> None: ...
 
 class ModelCall(_message.Message):
-    __slots__ = ("change_id", "claim", "stage_weights", "data", "end_of_data", "stage_from", "stage_adapter", "discard", "join_group", "leave_group", "get_weights")
+    __slots__ = ("change_id", "claim", "stage_weights", "data", "end_of_data", "stage_from", "stage_adapter", "discard", "join_group", "leave_group", "get_weights", "end_loan")
     CHANGE_ID_FIELD_NUMBER: _ClassVar[int]
     CLAIM_FIELD_NUMBER: _ClassVar[int]
     STAGE_WEIGHTS_FIELD_NUMBER: _ClassVar[int]
@@ -85,6 +85,7 @@ class ModelCall(_message.Message):
     JOIN_GROUP_FIELD_NUMBER: _ClassVar[int]
     LEAVE_GROUP_FIELD_NUMBER: _ClassVar[int]
     GET_WEIGHTS_FIELD_NUMBER: _ClassVar[int]
+    END_LOAN_FIELD_NUMBER: _ClassVar[int]
     change_id: str
     claim: bool
     stage_weights: _model_pb2.UpdateWeights
@@ -96,7 +97,8 @@ class ModelCall(_message.Message):
     join_group: _model_pb2.JoinGroup
     leave_group: _model_pb2.LeaveGroup
     get_weights: _model_pb2.GetWeightsRequest
-    def __init__(self, change_id: _Optional[str] = ..., claim: _Optional[bool] = ..., stage_weights: _Optional[_Union[_model_pb2.UpdateWeights, _Mapping]] = ..., data: _Optional[bytes] = ..., end_of_data: _Optional[bool] = ..., stage_from: _Optional[_Union[Peer, _Mapping]] = ..., stage_adapter: _Optional[_Union[_model_pb2.LoadAdapter, _Mapping]] = ..., discard: _Optional[bool] = ..., join_group: _Optional[_Union[_model_pb2.JoinGroup, _Mapping]] = ..., leave_group: _Optional[_Union[_model_pb2.LeaveGroup, _Mapping]] = ..., get_weights: _Optional[_Union[_model_pb2.GetWeightsRequest, _Mapping]] = ...) -> None: ...
+    end_loan: bool
+    def __init__(self, change_id: _Optional[str] = ..., claim: _Optional[bool] = ..., stage_weights: _Optional[_Union[_model_pb2.UpdateWeights, _Mapping]] = ..., data: _Optional[bytes] = ..., end_of_data: _Optional[bool] = ..., stage_from: _Optional[_Union[Peer, _Mapping]] = ..., stage_adapter: _Optional[_Union[_model_pb2.LoadAdapter, _Mapping]] = ..., discard: _Optional[bool] = ..., join_group: _Optional[_Union[_model_pb2.JoinGroup, _Mapping]] = ..., leave_group: _Optional[_Union[_model_pb2.LeaveGroup, _Mapping]] = ..., get_weights: _Optional[_Union[_model_pb2.GetWeightsRequest, _Mapping]] = ..., end_loan: _Optional[bool] = ...) -> None: ...
 
 class NodeAnswer(_message.Message):
     __slots__ = ("id", "result", "digest", "weights", "out_of_reach")
@@ -247,7 +249,7 @@ class Grammar(_message.Message):
     def __init__(self, source: _Optional[str] = ..., end_tokens: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class NodeFrame(_message.Message):
-    __slots__ = ("outputs", "failures", "member", "proof", "flushed", "cache", "answers")
+    __slots__ = ("outputs", "failures", "member", "proof", "flushed", "cache", "answers", "load")
     OUTPUTS_FIELD_NUMBER: _ClassVar[int]
     FAILURES_FIELD_NUMBER: _ClassVar[int]
     MEMBER_FIELD_NUMBER: _ClassVar[int]
@@ -255,6 +257,7 @@ class NodeFrame(_message.Message):
     FLUSHED_FIELD_NUMBER: _ClassVar[int]
     CACHE_FIELD_NUMBER: _ClassVar[int]
     ANSWERS_FIELD_NUMBER: _ClassVar[int]
+    LOAD_FIELD_NUMBER: _ClassVar[int]
     outputs: _containers.RepeatedCompositeFieldContainer[Output]
     failures: _containers.RepeatedCompositeFieldContainer[Failure]
     member: _cluster_pb2.Member
@@ -262,7 +265,8 @@ class NodeFrame(_message.Message):
     flushed: _containers.RepeatedCompositeFieldContainer[Flushed]
     cache: _containers.RepeatedCompositeFieldContainer[CacheEvents]
     answers: _containers.RepeatedCompositeFieldContainer[NodeAnswer]
-    def __init__(self, outputs: _Optional[_Iterable[_Union[Output, _Mapping]]] = ..., failures: _Optional[_Iterable[_Union[Failure, _Mapping]]] = ..., member: _Optional[_Union[_cluster_pb2.Member, _Mapping]] = ..., proof: _Optional[_Union[_cluster_pb2.Proof, _Mapping]] = ..., flushed: _Optional[_Iterable[_Union[Flushed, _Mapping]]] = ..., cache: _Optional[_Iterable[_Union[CacheEvents, _Mapping]]] = ..., answers: _Optional[_Iterable[_Union[NodeAnswer, _Mapping]]] = ...) -> None: ...
+    load: _cluster_pb2.Load
+    def __init__(self, outputs: _Optional[_Iterable[_Union[Output, _Mapping]]] = ..., failures: _Optional[_Iterable[_Union[Failure, _Mapping]]] = ..., member: _Optional[_Union[_cluster_pb2.Member, _Mapping]] = ..., proof: _Optional[_Union[_cluster_pb2.Proof, _Mapping]] = ..., flushed: _Optional[_Iterable[_Union[Flushed, _Mapping]]] = ..., cache: _Optional[_Iterable[_Union[CacheEvents, _Mapping]]] = ..., answers: _Optional[_Iterable[_Union[NodeAnswer, _Mapping]]] = ..., load: _Optional[_Union[_cluster_pb2.Load, _Mapping]] = ...) -> None: ...
 
 class CacheEvents(_message.Message):
     __slots__ = ("number", "reset", "on_device", "on_host", "gone")

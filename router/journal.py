@@ -132,6 +132,8 @@ class Journal:
             job.holder.id = placement.holder.id
             job.holder.bootstrap_address = placement.holder.capacity.bootstrap_address
             job.held_tokens = placement.held_tokens
+        # Start weights have no id, and the nodes may have restarted from other ones while it waited.
+        self.version = placement.runner.member.holdings.weights.version
         if self.on_version:
             self.on_version(self.version)
         if self.on_begin:

@@ -133,9 +133,12 @@ class Follower:
         self._tell()
 
     def keeps(self, node: NodeView, now: float) -> bool:
-        """Whether a draining node must stay a while, since the wanted weights would be lost with it."""
+        """Whether a draining node must stay a while, since the wanted weights would be lost with it.
+
+        Their folder does not count, since a trainer may have overwritten it.
+        """
         weights = self._wanted.state.weights
-        if not weights.id or weights.path or node.weights_id != weights.id:
+        if not weights.id or node.weights_id != weights.id:
             return False
         staying = [peer for peer in self._fleet.nodes.values() if not peer.draining]
         if not staying or any(peer.weights_id == weights.id for peer in staying):
@@ -221,7 +224,7 @@ class Follower:
         return node.weights_id == wanted.weights_id and (node.member.state == STATE_READY or bool(wanted.hold))
 
     def _read_flags(self) -> None:
-        """Until the first change, the cluster serves what its served node has started with."""
+        """The served node's flags give the adapters until the first change, and the version until the first update."""
         wanted = self._wanted
         if (node := self._fleet.reference()) is None:
             return
@@ -233,6 +236,10 @@ class Follower:
                 self._earlier_adapters.update((adapter.digest, adapter) for adapter in wanted.state.adapters)
                 wanted.set(state)
                 self._count_lingering()
+        elif not (wanted.weights_id or node.weights_id) and holdings.weights.version != wanted.state.weights.version:
+            state = ModelState.FromString(wanted.state.SerializeToString())
+            state.weights.version = holdings.weights.version
+            wanted.set(state)
         wanted.is_known = True
 
     def _tell(self) -> None:

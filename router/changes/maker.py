@@ -19,7 +19,7 @@ from baton.proto.inference_pb2 import ERROR_CODE_UNAVAILABLE
 from baton.proto.model_pb2 import ChangeModelRequest, ChangeModelResponse, GetWeightsRequest, GetWeightsResponse
 from baton.proto.node_pb2 import ModelCall
 from baton.router.changes.staging import Staging
-from baton.router.changes.states import check_change, check_fits, check_text, has_made, next_state
+from baton.router.changes.states import check_change, check_fits, check_text, has_lost, has_made, next_state
 from baton.router.dispatcher import Dispatcher
 from baton.router.node_calls import NodeCalls
 from baton.router.node_view import NodeView
@@ -63,11 +63,11 @@ class ChangeMaker:
         check_change(change, self._wanted.model_name)
         outcome = "failed"
         try:
-            nodes = await self._make(change, _data(messages), tell_peers)
+            state, nodes = await self._make(change, _data(messages), tell_peers)
             outcome = "made"
         finally:
             self.counts[str(change.WhichOneof("change")), outcome] += 1
-        return ChangeModelResponse(state=self._wanted.state, nodes=[node.id for node in nodes])
+        return ChangeModelResponse(state=state, nodes=[node.id for node in nodes])
 
     async def get_weights(self, request: GetWeightsRequest) -> GetWeightsResponse:
         check_text("name", request.name)
@@ -81,16 +81,17 @@ class ChangeMaker:
 
     async def _make(
         self, change: ChangeModelRequest, data: AsyncIterator[bytes], tell_peers: Callable[[int], Awaitable[None]]
-    ) -> list[NodeView]:
+    ) -> tuple[ModelState, list[NodeView]]:
+        """The state is the one that this change led to, though a later one may be wanted by now."""
         kind, digest = change.WhichOneof("change"), ""
         async with self._claimed(needs_weights=kind == "update_weights") as staging:
             check_fits(change, self._wanted, {node.id: node.capacity for node in staging.nodes})
             if kind == "join_group":
                 await staging.join_group(change.join_group)
-                return staging.nodes
+                return self._wanted.state, staging.nodes
             if kind == "leave_group":
                 await staging.leave_group(change.leave_group)
-                return staging.nodes
+                return self._wanted.state, staging.nodes
             if kind == "update_weights":
                 digest = await staging.stage_weights(change.update_weights, data)
             elif kind == "load_adapter":
@@ -107,8 +108,11 @@ class ChangeMaker:
             if kind in MEMORY_CHANGES:
                 await self._put_memory_back(before, state)
             raise
+        finally:
+            if change.update_weights.HasField("cuda_ipc"):
+                staging.end_loan()
         await tell_peers(state.generation)
-        return _live(nodes)
+        return state, _live(nodes)
 
     @asynccontextmanager
     async def _claimed(self, needs_weights: bool = False) -> AsyncIterator[Staging]:
@@ -137,7 +141,7 @@ class ChangeMaker:
         troubled_since: dict[NodeView, float] = {}
         while True:
             wanted, now = self._wanted, self._clock()
-            if wanted.state.generation == state.generation and wanted.state.author != state.author:
+            if has_lost(change, state, wanted.state):
                 message = f"{wanted.state.author} made another change at the same moment, which won; call again"
                 raise RequestError(message, code=ERROR_CODE_UNAVAILABLE)
             # If all are lost, only the nodes that come after them can tell whether the change has survived.

@@ -50,6 +50,10 @@ class Staging:
         """After a commit, this only ends the claims."""
         self._send(self._all, discard=True)
 
+    def end_loan(self) -> None:
+        """The call is over, perhaps before the update was applied, so the trainer may write to its tensors."""
+        self._send(self._all, end_loan=True)
+
     async def stage_adapter(self, load: LoadAdapter) -> str:
         return await self._agree(await self._ask(self.nodes, stage_adapter=load))
 

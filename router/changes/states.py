@@ -1,5 +1,6 @@
 """What a change may ask for, the state that it leads to, and when a node has made it. No I/O happens here."""
 
+import json
 from collections.abc import Mapping
 
 from baton.cluster.errors import RequestError
@@ -11,6 +12,8 @@ from baton.router.changes.wanted import LORA_IS_OFF, Wanted
 # Names and paths ride in every process's record.
 MAX_NAME_CHARS = 256
 MAX_PATH_CHARS = 1024
+# Of all names and paths, as JSON. A node's record has them twice, and must stay under a mebibyte.
+MAX_LISTED_BYTES = 256 << 10
 MAX_TENSORS = 65536
 MAX_WORLD_SIZE = 4096
 MAX_CALL_BYTES = 16 << 20
@@ -46,10 +49,15 @@ def check_fits(change: ChangeModelRequest, wanted: Wanted, capacities: Mapping[s
     """What depends on the wanted state, and on the nodes by id."""
     if change.HasField("unload_adapter") and change.unload_adapter.name not in wanted.adapters:
         raise wanted.unknown_adapter(change.unload_adapter.name, "name")
+    has_aborted = wanted.state.HasField("pause") and wanted.state.pause.mode == Pause.MODE_ABORT
+    if change.update_weights.running == cluster.RUNNING_FINISH and wanted.hold and not has_aborted:
+        raise RequestError(f"running requests cannot finish while {wanted.hold}; ask for abort or continue", "running")
     if not change.HasField("load_adapter"):
         return
     load = change.load_adapter
     others = [adapter for adapter in wanted.state.adapters if adapter.name != load.name]
+    if len(json.dumps([each.name + each.path for each in (*others, load)])) > MAX_LISTED_BYTES:
+        raise RequestError(f"the adapters' names and paths would take more than {MAX_LISTED_BYTES} bytes", "path")
     pinned = len({adapter.digest for adapter in others if adapter.pinned})
     for node_id, capacity in capacities.items():
         if not capacity.max_adapters:
@@ -58,7 +66,7 @@ def check_fits(change: ChangeModelRequest, wanted: Wanted, capacities: Mapping[s
             raise RequestError(f"{len(others)} adapters are loaded, the limit of {node_id} (--max-loaded-loras)")
         if load.pinned and pinned + 1 >= capacity.adapter_slots:
             slots = f"{capacity.adapter_slots} slots (--max-loras-per-batch)"
-            raise RequestError(f"{pinned} adapters are pinned, and one of the {slots} must stay free", "pinned")
+            raise RequestError(f"one of the {slots} must stay free, and pins hold {pinned}", "pinned")
 
 
 def next_state(wanted: Wanted, change: ChangeModelRequest, author: str, change_id: str, digest: str) -> ModelState:
@@ -93,6 +101,14 @@ def next_state(wanted: Wanted, change: ChangeModelRequest, author: str, change_i
             for field, _ in _parts(change.resume_memory).ListFields():
                 state.released.ClearField(field.name)
     return state
+
+
+def has_lost(change: ChangeModelRequest, made: ModelState, latest: ModelState) -> bool:
+    """Whether `latest` does not follow from `made`, as when two routers have each reached only some of the nodes."""
+    if latest.generation == made.generation:
+        return latest.author != made.author
+    is_other = latest.weights.id != made.weights.id and latest.weights.number <= made.weights.number
+    return is_other and change.HasField("update_weights")
 
 
 def has_made(node: Member, change: ChangeModelRequest, made: ModelState, wanted: Wanted) -> bool:

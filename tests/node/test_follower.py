@@ -170,6 +170,11 @@ def test_staged_weights_outlive_their_router_for_a_while(node, after_s, tensors)
     assert node.model.tensors == tensors
 
 
+def test_start_weights_keep_the_version_of_the_nodes_flag(node):
+    node.want(ModelState(generation=1, weights={"version": "an earlier checkpoint's"}))
+    assert node.run().weights.version == "v0"
+
+
 @pytest.mark.parametrize("is_rewritten", [False, True])
 def test_a_trainers_memory_is_checked_again_once_its_call_has_broken(node, is_rewritten):
     node.call("u", stage_weights={"cuda_ipc": {"gpu": "tuned"}})

@@ -1,7 +1,7 @@
 import pytest
 
 from baton.proto import inference_pb2 as pb
-from baton.proto.cluster_pb2 import RUNNING_CONTINUE, ModelState
+from baton.proto.cluster_pb2 import RUNNING_CONTINUE, STATE_DRAINING, ModelState
 from baton.proto.model_pb2 import ChangeModelRequest
 from baton.router.changes.states import check_change
 from baton.router.changes.wanted import Wanted
@@ -53,3 +53,36 @@ async def test_an_event_never_joins_the_tokens_of_two_versions():
     node.sample(node.jobs[1], 1, finish=pb.FINISH_REASON_LENGTH)
     events = [event for event in await router.events() if event.token_ids]
     assert [(event.weight_version, len(event.token_ids)) for event in events] == [("", 1), ("v1", 2)]
+
+
+@pytest.mark.parametrize("generation", [0, 2])
+async def test_nodes_that_restart_from_another_checkpoint_give_it_their_own_version(generation):
+    def start(version):
+        node = Node(router, f"d-{version}", fingerprint={"model": "still loading"})
+        node.member.capacity.fingerprint.model, node.member.holdings.weights.version = "m", version
+        node.say(member=node.member)
+        return node
+
+    router = Router()
+    start("old")
+    router.dispatcher.learn(ModelState(generation=generation, weights={"version": "old"}), 0)
+    assert router.admission.limits()
+    router.dispatcher.on_node_lost("d-old", 0)
+    await router.start()
+    node = start("new")
+    node.sample(node.jobs[0], finish=pb.FINISH_REASON_LENGTH)
+    assert {event.weight_version for event in await router.events()} == {"new"}
+    assert router.dispatcher.fleet.wanted.state.weights.version == "new"
+
+
+@pytest.mark.parametrize("path", ["", "/overwritten"])
+async def test_the_last_node_with_the_weights_stays_until_another_has_them(path):
+    router = Router()
+    holder, behind = Node(router, "d1"), Node(router, "d2")
+    router.dispatcher.learn(ModelState(generation=1, weights={"id": "new", "path": path}), 0)
+    holder.member.holdings.weights.id, holder.member.state = "new", STATE_DRAINING
+    holder.say(member=holder.member)
+    assert not holder.released
+    behind.member.holdings.weights.id = "new"
+    behind.say(member=behind.member)
+    assert holder.released

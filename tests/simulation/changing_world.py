@@ -97,12 +97,13 @@ class ChangingWorld(World):
         try:
             response = await self.call(*messages, **options)
         except RequestError as error:
-            assert source == "truncated" or (source == "part" and "replaces only some" in error.message), error
+            is_held = running == cluster.RUNNING_FINISH and "cannot finish" in error.message
+            assert source == "truncated" or is_held or (source == "part" and "only some" in error.message), error
             assert f"v{number}" not in self.versions, "a refused update was made"
             self.tally["refusals"] += 1
             return
         if response:
-            assert source != "truncated"
+            assert source != "truncated" and response.state.weights.version == f"v{number}"
             self.answered_number = max(self.answered_number, self.versions[f"v{number}"].number)
 
     async def load(self, name, **options):

@@ -4,12 +4,12 @@ from collections import Counter
 import pytest
 
 from baton.cluster.errors import RequestError
-from baton.proto.cluster_pb2 import RUNNING_FINISH, Pause
+from baton.proto.cluster_pb2 import RUNNING_FINISH, ModelState, Pause
 from baton.proto.node_pb2 import Job
 from baton.router.changes import staging
 from baton.router.changes.follower import Follower
 from baton.router.node_calls import NodeCalls
-from tests.simulation.changing_parts import ChangingClient
+from tests.simulation.changing_parts import START_TENSORS, ChangingClient
 from tests.simulation.changing_world import ChangingWorld, simulate
 
 
@@ -147,5 +147,63 @@ def test_nodes_that_read_different_tensors_refuse_the_update():
         next(iter(world.nodes.values())).model._read = lambda path: {"a": 2, "b": 2}
         with pytest.raises(RequestError, match="different tensors"):
             await world.call({"update_weights": {"model_path": "p"}})
+
+    play(script)
+
+
+def test_an_update_answers_with_its_own_version_though_the_next_has_overtaken_it():
+    async def script(world):
+        router = world.routers[0]
+        router.tell_peers = lambda generation: asyncio.sleep(1)
+        await asyncio.gather(*(world.update("disk", RUNNING_FINISH, router=router) for _ in range(2)))
+        assert world.answered_number == 2
+
+    play(script)
+
+
+def test_an_update_that_another_routers_changes_have_undone_is_no_success():
+    async def script(world):
+        client, router, world.may_mix = await running(world), world.routers[0], True
+        before = router.wanted.state.weights
+        update = world.operate(world.update("disk", RUNNING_FINISH, router=router))
+        while not router.wanted.weights_id:
+            await asyncio.sleep(0.005)
+        assert not client.ended
+        router.dispatcher.learn(ModelState(generation=2, author="cut off", weights=before), world.now)
+        await update
+        assert not world.answered_number
+
+    play(script)
+
+
+@pytest.mark.parametrize("mode", Pause.Mode.values())
+def test_an_update_that_lets_requests_finish_is_refused_while_they_are_held(mode):
+    async def script(world):
+        await world.call({"pause_generation": {"mode": mode}})
+        await world.update("disk", RUNNING_FINISH)
+        assert world.tally["refusals"] == (mode != Pause.MODE_ABORT)
+        await world.call({"continue_generation": {}})
+
+    play(script)
+
+
+@pytest.mark.parametrize("writes_after_s", [0, 0.02])
+def test_a_trainer_that_hangs_up_on_a_waiting_update_cannot_change_what_is_served(writes_after_s):
+    async def script(world):
+        client, router, world.may_mix = await running(world), world.routers[0], True
+        world.outside.folders["gpu"] = sent = {"a": 7, "b": 7}
+        lent = {"cuda_ipc": {"gpu": "gpu", "tensors": [{}]}, "weight_version": "lent"}
+        world.operate(world.call({"update_weights": lent}, router=router))
+        while not router.wanted.weights_id:
+            await asyncio.sleep(0.001)
+        staged = [node.model.staged[router.wanted.weights_id] for node in world.nodes.values()]
+        router.tasks[-1].cancel()
+        await asyncio.sleep(writes_after_s)
+        assert not client.ended
+        for each in staged:
+            each.tensors["a"] += 1
+        await asyncio.sleep(5)
+        assert all(node.model.tensors == (sent if writes_after_s else START_TENSORS) for node in world.nodes.values())
+        await world.update("disk", RUNNING_FINISH)
 
     play(script)
