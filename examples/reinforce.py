@@ -47,23 +47,29 @@ def roll_out(client: baton.Baton, question: str, seed: int) -> tuple[list[int], 
     return prompt, replies
 
 
+def logprobs_of(policy: PreTrainedModel, prompt: list[int], replies: Sequence[baton.Reply]) -> torch.Tensor:
+    """Of all the replies' tokens, end to end. They lie in one row behind their prompt, to compute that once."""
+    shared = len(prompt) - 1
+    # Each input is a token, its position, and the reply that it belongs to, or -1 for all of them.
+    inputs = [(token, position, -1) for position, token in enumerate(prompt[:shared])]
+    for owner, reply in enumerate(replies):
+        inputs += [(token, at, owner) for at, token in enumerate([prompt[-1], *reply.token_ids[:-1]], shared)]
+    tokens, positions, owners = torch.tensor(inputs).T
+    sees = ((owners == -1) | (owners == owners[:, None])).tril()
+    outputs = policy(tokens[None], attention_mask=sees[None, None], position_ids=positions[None])
+    chosen = [token for reply in replies for token in reply.token_ids]
+    return (outputs.logits[0, shared:] / TEMPERATURE).log_softmax(-1)[range(len(chosen)), chosen]
+
+
 def loss(
     policy: PreTrainedModel, prompt: list[int], replies: Sequence[baton.Reply], rewards: list[float]
 ) -> torch.Tensor:
     """Each token's advantage, weighted by how much likelier the policy finds it than the rollout did."""
-    tokens = torch.nn.utils.rnn.pad_sequence([torch.tensor(reply.token_ids) for reply in replies], batch_first=True)
-    # The replies share their prompt, so it is computed once.
-    cache = policy(torch.tensor([prompt[:-1]]), use_cache=True, logits_to_keep=1).past_key_values
-    cache.batch_repeat_interleave(len(replies))
-    inputs = torch.nn.functional.pad(tokens[:, :-1], (1, 0), value=prompt[-1])
-    logits = policy(inputs, past_key_values=cache).logits
-    logprobs = (logits / TEMPERATURE).log_softmax(-1).gather(2, tokens[..., None])[..., 0]
-    ratios = [
-        (row[: len(reply.logprobs)] - torch.tensor(reply.logprobs)).exp().sum()
-        for row, reply in zip(logprobs, replies, strict=True)
-    ]
-    advantages = torch.tensor(rewards) - torch.tensor(rewards).mean()
-    return -(advantages * torch.stack(ratios)).mean()
+    sampled = torch.tensor([logprob for reply in replies for logprob in reply.logprobs])
+    ratios = (logprobs_of(policy, prompt, replies) - sampled).exp()
+    lengths = torch.tensor([len(reply.token_ids) for reply in replies])
+    advantages = (torch.tensor(rewards) - torch.tensor(rewards).mean()).repeat_interleave(lengths)
+    return -(advantages * ratios).sum() / len(replies)
 
 
 def train(

@@ -7,6 +7,7 @@ import torch
 import transformers
 
 import baton
+from examples import reinforce
 from tests.e2e.calls import total
 
 TEMPERATURE = 0.7
@@ -30,3 +31,13 @@ def test_a_score_is_the_rollouts_logprobs_bit_for_bit(tiny_cluster, tiny_text_mo
             expected = logits.log_softmax(-1)[range(60), reply.token_ids]
             torch.testing.assert_close(torch.tensor(reply.logprobs), expected, atol=1e-3, rtol=0)
     tiny_cluster.wait_until(lambda: total(tiny_cluster, "decode", "kv_tokens_received") > received)
+
+
+def test_the_examples_trainer_finds_the_logprobs_that_the_rollouts_report(tiny_cluster, tiny_text_model):
+    policy = transformers.AutoModelForCausalLM.from_pretrained(tiny_text_model)
+    prompt = random.Random("example").choices(range(256), k=20)
+    asked = {"temperature": reinforce.TEMPERATURE, "return_logprob": True, "logprobs_after_temperature": True}
+    with baton.Baton(tiny_cluster.grpc_address) as client:
+        replies = [client.generate(prompt, max_new_tokens=count, seed=count, **asked) for count in (5, 1, 9)]
+    reported = torch.tensor([logprob for reply in replies for logprob in reply.logprobs])
+    torch.testing.assert_close(reinforce.logprobs_of(policy, prompt, replies), reported, atol=1e-3, rtol=0)
