@@ -62,8 +62,8 @@ def slowed(payload, while_exists, seconds=0.02):
 class Underway:
     """Streams that crawl until `finish`. `latest` has each one's reply so far."""
 
-    def __init__(self, cluster, payloads, folder):
-        self._slow = folder / "slow"
+    def __init__(self, cluster, payloads, folder, seconds=0.02):
+        self._slow, self._seconds = folder / "slow", seconds
         self._slow.touch()
         self.latest = [{"output_ids": []} for _ in payloads]
         threads = ThreadPoolExecutor(len(payloads))
@@ -89,7 +89,7 @@ class Underway:
         return self.latest
 
     def _read(self, cluster, index, payload):
-        for event in stream(cluster, slowed(payload, self._slow)):
+        for event in stream(cluster, slowed(payload, self._slow, self._seconds)):
             self.latest[index] = event
 
 

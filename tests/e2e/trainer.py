@@ -33,7 +33,7 @@ class Trainer:
         self.model = transformers.AutoModelForCausalLM.from_pretrained(cluster.model).eval()
         self.first = {name: tensor.clone() for name, tensor in self.model.state_dict().items()}
         self.versions, self.serving = {"default": self.first}, "default"
-        self.group, self.groups_made = None, 0
+        self.group = None
         self._rng = random.Random(0)
 
     def tensors(self, whole=True):
@@ -46,9 +46,9 @@ class Trainer:
             if name in names
         }
 
-    def update(self, way="upload", **options):
+    def update(self, way="upload", weight_version=None, **options):
         """Returns the new version's name."""
-        version, tensors = f"v{len(self.versions)}", self.tensors(whole=way == "disk")
+        version, tensors = weight_version or f"v{len(self.versions)}", self.tensors(whole=way == "disk")
         self.versions[version] = self.versions[self.serving] | tensors
         response = getattr(self, f"send_by_{way}")(tensors, weight_version=version, **options)
         assert response.status_code == 200 and response.json()["weight_version"] == version, response.text
@@ -90,7 +90,6 @@ class Trainer:
     def join(self):
         """One node takes part, and the others get each update from it."""
         [port] = free_ports(1)
-        self.groups_made += 1
         place = {"master_address": "127.0.0.1", "master_port": port, "world_size": 2}
         joining = in_background(admin, self.cluster, "/init_weights_update_group", place | {"rank_offset": 1})
         try:
