@@ -78,10 +78,6 @@ class AdapterSlots:
         if digest in self._slots:
             self._free.append(self._slots.pop(digest))
 
-    def forget_all(self) -> None:
-        self._free += self._slots.values()
-        self._slots.clear()
-
     def _vacate(self, needed: Collection[str]) -> int:
         """A pinned adapter gives way only to sequences that were admitted before the pins left them no room."""
         if self._free:

@@ -58,8 +58,6 @@ class Scheduler:
         self._planned_at = 0.0
         self._planned_step = 0
         self._committed_step = 0
-        # The last step of those whose sequences `retract_all` took.
-        self._retracted_step = 0
         self._waiting_tokens = 0
         self._prompt_tokens_computed = 0
         self._prompts_computed = 0
@@ -88,11 +86,6 @@ class Scheduler:
                 self.pool.cache.keep(sequence.session, self.pool.cache.match(sequence.page_keys))
             if sequence.deadline < math.inf:
                 del self._deadlines[bisect_left(self._deadlines, (sequence.deadline, attempt))]
-
-    def retract_all(self) -> list[Sequence]:
-        """Every admitted sequence gives up its pages and waits again. Returns those in a hand-off, which have ended."""
-        self._retracted_step = max((sequence.last_step for sequence in self._admitted), default=self._retracted_step)
-        return [sequence for sequence in list(self._admitted) if self._displace(sequence)]
 
     def close_sessions(self, closed: Callable[[SessionKey], bool]) -> None:
         for sequence in self.sequences.values():
@@ -125,12 +118,10 @@ class Scheduler:
         for fetch, page_count in fetched:
             fetch.sequence.computed += page_count * self.pool.page_size
             self._publish(fetch.sequence)
-        # A retracted sequence can start again only once the token that is on its way has come.
-        idle = self.paused or self._committed_step < self._retracted_step
-        short_of_pages = not (idle or self._grow_running())
+        short_of_pages = not (self.paused or self._grow_running())
         # Pages that are about to come back may be enough, so displace nobody before they have.
         returning = self._retired or self.pool.returning or self.fetches.returning
-        victim = None if returning or idle else self._victim(short_of_pages)
+        victim = None if returning or self.paused else self._victim(short_of_pages)
         if victim and self._displace(victim):  # one for each step at most, since the pages come back only at the next
             plan.revoked = victim
         for fetch, _ in fetched:
@@ -138,7 +129,7 @@ class Scheduler:
                 self._fetch_or_start(fetch.sequence, plan, first_source=fetch.source_index + 1)
         for sequence in self.fetches.take_followers() + self._slots.take_waiting():
             insort(self._waiting, sequence, key=_rank)
-        if idle:
+        if self.paused:
             return plan
 
         # The chunk budget goes by rank, to running and waiting sequences alike.

@@ -78,8 +78,6 @@ def test_every_request_ends_whole_through_aborts_pins_pauses_and_retractions(see
             node.slots.pin(rng.sample("abcdef", rng.randint(0, 2)))
         elif draw < 0.45:
             node.scheduler.paused = rng.random() < 0.4
-        elif draw < 0.5:
-            assert node.scheduler.retract_all() == []
         assert not (node.step().spans and node.scheduler.paused)
     node.scheduler.paused = False
     node.step()

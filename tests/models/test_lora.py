@@ -89,7 +89,8 @@ def test_deterministic_rows_ignore_batch_chunks_slot_and_other_rows_adapters(mad
     (base,) = generate(load(made[0], **flags), [prompt], 4)
     assert base.samples != alone.samples
     for seed, (chunk, other) in enumerate([(1, short), (7, short), (600, long), (2048, long)]):
-        loaded.adapters.slots.forget_all()
+        for digest in (a, b, c):
+            loaded.adapters.slots.forget(digest)
         replies = generate(loaded, [prompt, prompt, other, short, short], 4, chunk, seed, [a, "", c, b, a])
         assert (replies[0].samples, replies[1].samples) == (alone.samples, base.samples)
     assert generate(loaded, [prompt + alone.tokens[:2]], 2, adapters=[a])[0].samples == alone.samples[2:]
