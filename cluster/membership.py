@@ -25,6 +25,8 @@ from baton.proto.cluster_pb2 import STATE_STARTING, Member, Role
 DEFAULT_CLUSTER = "default"
 FIRST_VIEW_WAIT_S = 1.0
 WITHDRAW_WAIT_S = 2.0
+# Every reader parses every write, so a change of load waits one more period for each so many bytes of its record.
+BYTES_PER_PERIOD = 4096
 
 log = logging.getLogger(__name__)
 
@@ -74,7 +76,7 @@ class Membership:
     def announce(self, member: Member) -> None:
         """Publishes a copy of `member`: at once if its state, role or planning changed, else with a lease's renewal.
 
-        A load that routers get on their streams waits longer in a large cluster.
+        A load that routers get on their streams waits longer in a large cluster, and in a large record.
         """
         previous, latest = self._own, Member()
         latest.CopyFrom(member)
@@ -89,10 +91,11 @@ class Membership:
     def _keep_in_sync(self) -> None:
         encoded, own, failing, load_due = Member(), None, False, 0.0
         while not self._closing:
-            if load_is_due := (now := time.monotonic()) >= load_due:
-                load_due = now + self._store.load_period_s * random.uniform(0.5, 1.5)  # or all would write together
+            load_is_due = (now := time.monotonic()) >= load_due
             if (member := self._own) is not None and member != encoded and (load_is_due or _is_news(member, encoded)):
                 encoded, own = member, (member.id, encode_record(member))
+            if load_is_due:
+                load_due = now + self._load_wait_s(len(own[1]) if own else 0)
             try:
                 self._store.sync(own, self._on_view)
                 if failing:
@@ -104,6 +107,11 @@ class Membership:
             self._wake.wait(self._store.period_s)
             self._wake.clear()
         self._store.close()
+
+    def _load_wait_s(self, record_bytes: int) -> float:
+        store = self._store
+        wait_s = store.load_period_s + record_bytes // BYTES_PER_PERIOD * max(store.load_period_s, store.period_s)
+        return wait_s * random.uniform(0.5, 1.5)  # or all would write together
 
     def _on_view(self, records: dict[str, bytes]) -> None:
         if not self._closing:

@@ -196,4 +196,4 @@ class _Node:
             # A new message each time, since one that is written to in place never gives memory back.
             self._member = Member(**{field.name: value for field, value in self._member.ListFields()} | changes)
             self._membership.announce(self._member)
-            self.service.broadcast(self._member)
+            self.service.broadcast(self._member, only_load_changed=changes.keys() == {"load"})

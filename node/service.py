@@ -69,10 +69,15 @@ class NodeService(NodeServicer):
                 size = 0
             stream.message(max(len(frame.outputs), size // BYTES_PER_WEIGHT)).MergeFrom(frame)
 
-    def broadcast(self, member: Member) -> None:
+    def broadcast(self, member: Member, only_load_changed: bool = False) -> None:
         self._member = member
         for stream in self._streams.values():
-            stream.message().member.CopyFrom(member)
+            frame = stream.message()
+            if only_load_changed and member.holdings.adapters:  # their list can be a hundred times the rest
+                frame.load.CopyFrom(member.load)
+            else:
+                frame.member.CopyFrom(member)
+                frame.ClearField("load")
 
     def close(self) -> None:
         """Ends each stream once it has delivered what it holds."""

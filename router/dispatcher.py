@@ -110,6 +110,8 @@ class Dispatcher:
                 self._on_output(journal, output, node_id, now)
         if frame.HasField("member"):
             self._on_member(frame.member, link, now)
+        if frame.HasField("load") and (node := self.fleet.nodes.get(node_id)):
+            node.update_load(frame.load)
         for failure in frame.failures:
             if journal := self._by_attempt.get(failure.attempt):
                 self._on_failure(journal, failure, now)

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
-from baton.proto.cluster_pb2 import STATE_DRAINING, Capacity, Member
+from baton.proto.cluster_pb2 import STATE_DRAINING, Capacity, Load, Member
 from baton.proto.node_pb2 import Job
 from baton.router.speeds import Speed, Speeds, kind_of
 
@@ -90,6 +90,12 @@ class NodeView:
         self.spare_tokens = (self.free_pages + pages.cached) * self.capacity.fingerprint.page_size
         self.slots = self.capacity.max_running_requests
         self._on_load(self)
+
+    def update_load(self, load: Load) -> None:
+        member = Member()  # one that is written to in place never gives memory back
+        member.CopyFrom(self.member)
+        member.load.CopyFrom(load)
+        self.update(member)
 
     def read_holdings(self) -> None:
         """Apart from `update`, since they seldom change."""

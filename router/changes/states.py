@@ -56,7 +56,8 @@ def check_fits(change: ChangeModelRequest, wanted: Wanted, capacities: Mapping[s
         return
     load = change.load_adapter
     others = [adapter for adapter in wanted.state.adapters if adapter.name != load.name]
-    if len(json.dumps([each.name + each.path for each in (*others, load)])) > MAX_LISTED_BYTES:
+    listed = [adapter.name + adapter.path for adapter in others] + [load.name + load.path]
+    if len(json.dumps(listed)) > MAX_LISTED_BYTES:
         raise RequestError(f"the adapters' names and paths would take more than {MAX_LISTED_BYTES} bytes", "path")
     pinned = len({adapter.digest for adapter in others if adapter.pinned})
     for node_id, capacity in capacities.items():

@@ -89,6 +89,23 @@ async def test_load_reports_coalesce_and_a_change_of_state_role_or_planning_does
             await eventually(lambda: watcher.members[member.id] == member)
 
 
+async def test_a_large_record_is_not_written_for_its_load_alone(settings):
+    member = decode_member()
+    member.MergeFrom(Member(routers=["r"], holdings={"adapters": [{"path": "p" * 1000}] * 800}))
+    async with membership_of(settings) as watcher:
+        membership = membership_of(settings)
+        membership.announce(member)
+        async with membership:
+            await eventually(lambda: watcher.members)
+            for member.load.running in range(1, 6):
+                membership.announce(member)
+                await asyncio.sleep(0.1)
+            assert watcher.members[member.id].load.running == 0
+            member.holdings.ClearField("adapters")
+            membership.announce(member)
+            await eventually(lambda: watcher.members[member.id] == member)
+
+
 async def test_a_blocked_event_loop_keeps_its_lease(settings):
     def ever_missing():
         async def watch():
