@@ -76,10 +76,13 @@ class Gateway:
 
     async def model(self, request: Request) -> Response:
         name = request.path_params["id"]
-        for model in (await self._client.list_models()).models:
+        models = (await self._client.list_models()).models
+        for model in models:
             if model.id == name:
                 return json_response(views.model_view(model))
-        raise RequestError(f"The model {name[:200]!r} is not served here.", "model", pb.ERROR_CODE_MODEL_NOT_FOUND)
+        served = ", ".join(repr(model.id) for model in models)
+        message = f"The model {name[:200]!r} is not served here; this cluster serves {served}."
+        raise RequestError(message, "model", pb.ERROR_CODE_MODEL_NOT_FOUND)
 
     async def cluster(self, request: Request) -> Response:
         return json_response(views.cluster_view(await self._known_cluster()))
