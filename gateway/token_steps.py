@@ -23,7 +23,7 @@ class TokenSteps:
         self._items[event.choice] += b",%b" % encode(event.weight_version) * len(event.token_ids)
 
     def so_far(self, choice: int) -> Raw:
-        return Raw(b"[%b]" % self._items[choice][1:])
+        return Raw(b"".join((b"[", self._items[choice][1:], b"]")))
 
     def take(self, choice: int) -> Raw:
         """Those since the last take."""

@@ -29,6 +29,7 @@ class Side:
         pool_dtype=torch.bfloat16,
         weights="",
         export=None,
+        tls=None,
     ):
         memory = self.memory = NodeMemory(shared=transport in ("auto", "ipc"))
         self.leases = memory.leases
@@ -38,7 +39,7 @@ class Side:
         self.make_transports = choose_transports(Settings(transport=transport))
         self.transports = self.make_transports(self.pool, self.leases)
         self.bootstrap = Bootstrap(
-            Greeter(name, Fingerprint(dtype=dtype, weights=weights), secret, None),
+            Greeter(name, Fingerprint(dtype=dtype, weights=weights), secret, tls),
             self.transports,
             memory.describe(self.pool),
             self._events.put,

@@ -7,9 +7,12 @@ import pytest
 from baton.bootstrap.greeter import Greeter
 from baton.bootstrap.model_transfer import PIECE_BYTES, fetch
 from baton.bootstrap.room import PairingError, TransferError
+from baton.cluster.settings import Settings
+from baton.cluster.tls import mutual_tls
 from baton.proto.bootstrap_pb2 import Join, ModelRequest, RoomFrame
 from baton.proto.cluster_pb2 import Fingerprint
 from tests.bootstrap.sides import Side
+from tests.cluster.certificates import make_certificate
 
 FILE = random.Random(0).randbytes(2 * PIECE_BYTES + 5)
 
@@ -21,9 +24,9 @@ def export(request):
     yield FILE[3:]
 
 
-def get(weights, secret="ours"):
-    greeter = Greeter("caller", Fingerprint(dtype="bfloat16", weights="others"), secret, None)
-    holder = Side("holder", export=export)
+def get(weights, secret="ours", tls=None, holders_tls=None):
+    greeter = Greeter("caller", Fingerprint(dtype="bfloat16", weights="others"), secret, tls)
+    holder = Side("holder", export=export, tls=holders_tls)
     holder.bootstrap.suspend()
     return b"".join(fetch(greeter, holder.peer, ModelRequest(weights=weights)))
 
@@ -40,6 +43,15 @@ def test_a_file_that_breaks_off_is_an_error():
 def test_the_model_needs_the_clusters_secret():
     with pytest.raises(PairingError, match="secret"):
         get("held", secret="another cluster's")
+
+
+def test_under_mutual_tls_the_model_goes_only_to_a_member(tmp_path):
+    ca, _ = make_certificate(tmp_path, "ca")
+    cert, key = make_certificate(tmp_path, "member", "ca")
+    tls = mutual_tls(Settings(tls_ca=str(ca), tls_cert=str(cert), tls_key=str(key)))
+    assert get("held", tls=tls, holders_tls=tls) == FILE
+    with pytest.raises(OSError):
+        get("held", holders_tls=tls)
 
 
 @pytest.mark.parametrize(("named", "heard"), [("", "start"), ("update", "update")])
