@@ -1,6 +1,6 @@
 """Teaches a small model to answer sums briefly, with Baton as the rollout engine. It takes a few minutes on a CPU.
 
-    python examples/reinforce.py
+    OMP_NUM_THREADS=1 python examples/reinforce.py
 
 Each step samples several replies to each question, pushes the model towards those that beat their group's mean reward,
 and sends the changed tensors to the running cluster.
