@@ -10,7 +10,7 @@ from baton.cluster.settings import Settings
 from baton.engine.core.adapter_slots import BLANK, AdapterSlots
 from baton.engine.core.plan import Span
 from baton.engine.lora_flags import lora_enabled, starting_adapters, target_modules
-from baton.kernels.lora import ENTRY_WORDS, SHORT_STEP_ROWS, LoraWork, Slots, most_tiles, sort_into_tiles
+from baton.kernels.lora import ENTRY_WORDS, LoraWork, Slots, most_tiles, most_words, sort_into_tiles
 from baton.models.config import ModelError
 from baton.models.lora import AdapterLayout, Factors, HostAdapter
 from baton.models.lora_folder import read_adapter
@@ -61,9 +61,7 @@ class Adapters:
         weights = torch.empty(slot_count, layout.slot_numbers, dtype=layout.dtype, device=layout.device)
         table = torch.zeros(slot_count, len(layout.shapes), ENTRY_WORDS, dtype=torch.int32, device=layout.device)
         self.on_device = Slots(weights, table, layout.max_rank, layout.sites)
-        sizes = (graph_rows, min(graph_rows, SHORT_STEP_ROWS))
-        words = max(sort_into_tiles({}, rows, most_tiles(rows, slot_count)).size for rows in sizes)
-        self._graph_tiles = torch.empty(words, dtype=torch.int32, device=layout.device)
+        self._graph_tiles = torch.empty(most_words(graph_rows, slot_count), dtype=torch.int32, device=layout.device)
         name = min(layout.targets)
         outputs, inputs = layout.shapes[name]
         self._host = {BLANK: layout.pack({name: Factors(torch.zeros(1, inputs), torch.zeros(outputs, 1), 0.0)})}

@@ -17,9 +17,9 @@ from torch import Tensor
 ALIGN = 16
 # A table's entry: the start in units of ALIGN, the rank (0 if there is no such projection), and a float32 scale's bits.
 ENTRY_WORDS = 3
-# Up to this many rows, a step is bound by latency and by reading the adapters.
-SHORT_STEP_ROWS = 512
-SHORT_TILE_ROWS, LONG_TILE_ROWS = 16, 32
+# A short step is bound by latency and by reading the adapters. In a tiny one, each adapter has only a few rows.
+TINY_STEP_ROWS, SHORT_STEP_ROWS = 64, 512
+TINY_TILE_ROWS, SHORT_TILE_ROWS, LONG_TILE_ROWS = 4, 16, 32
 
 
 class Site(NamedTuple):
@@ -47,6 +47,11 @@ def most_tiles(rows: int, slots: int) -> int:
     return used + (rows - used) // _tile_rows(rows)
 
 
+def most_words(most_rows: int, slots: int) -> int:
+    """Room for the tiles of any step up to that size."""
+    return max(most_tiles(rows, slots) * (1 + _tile_rows(rows)) for rows in range(most_rows + 1))
+
+
 def sort_into_tiles(rows_by_slot: Mapping[int, list[int]], rows: int, least_tiles: int = 0) -> NDArray[np.int32]:
     """For a step of so many `rows`, padding included."""
     size, words = _tile_rows(rows), []
@@ -59,6 +64,8 @@ def sort_into_tiles(rows_by_slot: Mapping[int, list[int]], rows: int, least_tile
 
 
 def _tile_rows(rows: int) -> int:
+    if rows <= TINY_STEP_ROWS:
+        return TINY_TILE_ROWS
     return SHORT_TILE_ROWS if rows <= SHORT_STEP_ROWS else LONG_TILE_ROWS
 
 

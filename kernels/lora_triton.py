@@ -3,6 +3,11 @@
 Both walk an adapter's own rank, 16 at a time. Shrink cuts the inputs into chunks of a fixed size, and the chunks' sums
 are added in order. In a short step each chunk has a program, since a few rows would not fill the GPU otherwise, and
 expand adds them up. In a long step one program takes them all. The bits are the same.
+
+With a few rows on Hopper, both run *beside* the base layer's product, and only the last addition waits for it. A kernel
+may start once every program of the one before has called `gdc_launch_dependents`, and `gdc_wait` waits for that one's
+end. So the product lets shrink start once x is whole, shrink lets expand start once its sums are stored, and shrink
+does not end before the product does.
 """
 
 from collections.abc import Callable
@@ -14,21 +19,16 @@ from torch import Tensor
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from baton.kernels import lora
-from baton.kernels.linear_triton import launches_early
+from baton.kernels.linear_triton import launches_early, tile_rows
 from baton.kernels.lora import LoraWork, Site
 
 ALIGN = tl.constexpr(lora.ALIGN)
 ENTRY_WORDS = tl.constexpr(lora.ENTRY_WORDS)
 RANKS = tl.constexpr(16)
-CHUNK = 512
-STRIP = 256
-WIDE_STRIP = 512
-LONG_STRIP = 256
-WARPS = 4
-LONG_STAGES = 3
-ORDER = "before"
-FETCH_B = True
-SIDE = None
+CHUNK_BYTES = 1024
+STRIP = tl.constexpr(256)
+# All of expand's programs should fit on the GPU beside the product's, so in a wide layer each takes several strips.
+WIDE_OUTPUTS, WIDE_STRIPS = 8192, 4
 
 
 @triton.jit
@@ -58,9 +58,9 @@ def _prefetch(start: tl.tensor, numbers: tl.tensor, share: tl.tensor, SHARES: tl
 @triton.jit(do_not_specialize=["first_entry"])
 def _shrink(
     x: tl.tensor, low: tl.tensor, tiles: tl.tensor, weights: tl.tensor, table: tl.tensor, first_entry: tl.tensor,
-    SLOT: tl.constexpr, TABLE: tl.constexpr, IN: tl.constexpr, W0: tl.constexpr, W1: tl.constexpr, W2: tl.constexpr,
-    PARTS: tl.constexpr, MAX_RANK: tl.constexpr, ROWS: tl.constexpr, CHUNK: tl.constexpr, SPLITS: tl.constexpr,
-    SHORT: tl.constexpr, EARLY: tl.constexpr, BESIDE: tl.constexpr, FETCH_B: tl.constexpr,
+    SLOT: tl.constexpr, TABLE: tl.constexpr, IN: tl.constexpr, PARTS: tl.constexpr, MAX_RANK: tl.constexpr,
+    ROWS: tl.constexpr, SPLITS: tl.constexpr, EARLY: tl.constexpr, BESIDE: tl.constexpr,
+    CHUNK: tl.constexpr, SHORT: tl.constexpr,
 ) -> None:  # fmt: skip
     """Fills low [tiles, PARTS, SPLITS, MAX_RANK / RANKS, ROWS, RANKS], at the tiles' rows and ranks alone."""
     part, share, tile = tl.program_id(0) % PARTS, tl.program_id(0) // PARTS, tl.program_id(1)
@@ -68,15 +68,10 @@ def _shrink(
     rows = tl.load(tiles + tile * (1 + ROWS) + 1 + tl.arange(0, ROWS))[:, None]
     a, rank, _ = _entry(weights, table, tl.maximum(slot, 0), first_entry + part, SLOT, TABLE)
     rank = tl.where(slot < 0, 0, rank)
-    if EARLY:
+    if EARLY and not BESIDE:
         if SHORT and IN % ALIGN == 0:
-            if not BESIDE:
-                _prefetch(a, rank * IN, share, SPLITS)
-            if FETCH_B:
-                width = tl.where(part == 0, W0, tl.where(part == 1, W1, W2))
-                _prefetch(a + rank * IN, tl.minimum(rank, RANKS) * width, share, SPLITS)
-        if not BESIDE:
-            gdc_wait()
+            _prefetch(a, rank * IN, share, SPLITS)
+        gdc_wait()
         gdc_launch_dependents()
     split = share if SHORT else 0
     low += ((tile * PARTS + part) * SPLITS + split).to(tl.int64) * (MAX_RANK * ROWS)
@@ -92,92 +87,108 @@ def _shrink(
             # Triton would move a plain addition into the product, and so change the order.
             total = tl.fma(tl.dot(x_tile, a_tile.T, input_precision="ieee"), 1.0, total)
         tl.store(low + first * ROWS, total, rows >= 0)
-    if EARLY and BESIDE and tile == 0 and tl.program_id(0) == 0:
+    if BESIDE:
+        # The signal orders no memory, and any one thread gives it for the whole program.
+        tl.inline_asm_elementwise("fence.acq_rel.gpu;", "=r", [], tl.int32, is_pure=False, pack=1)
+        tl.debug_barrier()
+        gdc_launch_dependents()
+        _outlast_the_kernel_before()
+
+
+@triton.jit
+def _outlast_the_kernel_before() -> None:
+    """The next kernel waits for this one alone. One program is enough, and the others make room."""
+    if tl.program_id(0) == 0 and tl.program_id(1) == 0:
         gdc_wait()
 
 
 @triton.jit(do_not_specialize=["first_entry"])
 def _expand(
     out: tl.tensor, low: tl.tensor, tiles: tl.tensor, weights: tl.tensor, table: tl.tensor, first_entry: tl.tensor,
-    SLOT: tl.constexpr, TABLE: tl.constexpr, IN: tl.constexpr, W0: tl.constexpr, W1: tl.constexpr, W2: tl.constexpr,
-    PARTS: tl.constexpr, MAX_RANK: tl.constexpr, ROWS: tl.constexpr, STRIP: tl.constexpr, SPLITS: tl.constexpr,
-    EARLY: tl.constexpr,
+    SLOT: tl.constexpr, TABLE: tl.constexpr, IN: tl.constexpr, PARTS: tl.constexpr, MAX_RANK: tl.constexpr,
+    ROWS: tl.constexpr, SPLITS: tl.constexpr, EARLY: tl.constexpr, BESIDE: tl.constexpr,
+    W0: tl.constexpr, W1: tl.constexpr, W2: tl.constexpr, STRIPS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """A program takes one tile, and a strip of one projection's outputs."""
-    strip, tile = tl.program_id(0), tl.program_id(1)
-    second: tl.constexpr = (W0 + STRIP - 1) // STRIP
-    third: tl.constexpr = second + (W1 + STRIP - 1) // STRIP
-    part = (strip >= second).to(tl.int32) + (strip >= third).to(tl.int32)
-    strip -= (part > 0) * second + (part > 1) * (third - second)
+    """A program takes one tile, and a span of STRIPS strips of one projection's outputs."""
+    span, tile = tl.program_id(0), tl.program_id(1)
+    second: tl.constexpr = (W0 + STRIPS * STRIP - 1) // (STRIPS * STRIP)
+    third: tl.constexpr = second + (W1 + STRIPS * STRIP - 1) // (STRIPS * STRIP)
+    part = (span >= second).to(tl.int32) + (span >= third).to(tl.int32)
+    span -= (part > 0) * second + (part > 1) * (third - second)
     # Spelt with products, from which the compiler sees the alignment.
     width = W0 + (part > 0) * (W1 - W0) + (part > 1) * (W2 - W1)
-    columns = strip * STRIP + tl.arange(0, STRIP)[None, :]
+    columns = span * (STRIPS * STRIP) + tl.arange(0, STRIP)[None, :]
     slot = tl.load(tiles + tile * (1 + ROWS))
     rows = tl.load(tiles + tile * (1 + ROWS) + 1 + tl.arange(0, ROWS))[:, None]
     a, rank, scale = _entry(weights, table, tl.maximum(slot, 0), first_entry + part, SLOT, TABLE)
-    b = a + rank * IN + columns
+    if slot < 0 or rank == 0:
+        if EARLY:
+            _outlast_the_kernel_before()
+        return
     ranks = tl.arange(0, RANKS)[:, None]
-    rank = tl.where(slot < 0, 0, rank)
-    b_tile = tl.load(b + ranks * width, (ranks < rank) & (columns < width), 0.0, eviction_policy="evict_first")
-    if EARLY:
+    b = a + rank * IN + ranks * width + columns
+    b_tiles = ()  # type: tuple[tl.tensor, ...]
+    for i in tl.static_range(STRIPS):
+        inside = (ranks < rank) & (columns + i * STRIP < width)
+        b_tiles += (tl.load(b + i * STRIP, inside, 0.0, eviction_policy="evict_first"),)
+    if EARLY and not BESIDE:
         gdc_wait()
         gdc_launch_dependents()
-    if rank > 0:
-        out += rows.to(tl.int64) * (W0 + W1 + W2) + (part > 0) * W0 + (part > 1) * W1 + columns
-        inside = (rows >= 0) & (columns < width)
-        base = tl.load(out, inside)
-        low += (tile * PARTS + part).to(tl.int64) * (SPLITS * MAX_RANK * ROWS)
-        low += tl.arange(0, ROWS)[:, None] * RANKS + tl.arange(0, RANKS)[None, :]
-        added = tl.dot(
-            _summed(low, rows, scale, SPLITS, MAX_RANK * ROWS).to(b_tile.dtype), b_tile, input_precision="ieee"
-        )
+    low += (tile * PARTS + part).to(tl.int64) * (SPLITS * MAX_RANK * ROWS)
+    low += tl.arange(0, ROWS)[:, None] * RANKS + tl.arange(0, RANKS)[None, :]
+    summed = _summed(low, rows, scale, SPLITS, MAX_RANK * ROWS).to(out.dtype.element_ty)
+    changes = ()  # type: tuple[tl.tensor, ...]
+    for i in tl.static_range(STRIPS):
+        # The transpose, so that a few rows take the narrow side of the tensor cores' tile.
+        change = tl.dot(b_tiles[i].T, summed.T, input_precision="ieee")
         for first in tl.range(RANKS, rank, RANKS, num_stages=1):
-            more = tl.load(b + (first + ranks) * width, (first + ranks < rank) & (columns < width), 0.0)
-            summed = _summed(low + first * ROWS, rows, scale, SPLITS, MAX_RANK * ROWS)
-            added = tl.dot(summed.to(more.dtype), more, added, input_precision="ieee")
-        tl.store(out, tl.fma(added, 1.0, base.to(tl.float32)), inside)
+            more = tl.load(b + first * width + i * STRIP, (first + ranks < rank) & (columns + i * STRIP < width), 0.0)
+            further = _summed(low + first * ROWS, rows, scale, SPLITS, MAX_RANK * ROWS).to(more.dtype)
+            change = tl.dot(more.T, further.T, change, input_precision="ieee")
+        changes += (change.T.to(summed.dtype),)
+    if BESIDE:
+        gdc_wait()
+        gdc_launch_dependents()
+    out += rows.to(tl.int64) * (W0 + W1 + W2) + (part > 0) * W0 + (part > 1) * W1 + columns
+    for i in tl.static_range(STRIPS):
+        inside = (rows >= 0) & (columns + i * STRIP < width)
+        if BESIDE:  # the same bits, with no wait for a load
+            tl.atomic_add(out + i * STRIP, changes[i], inside, sem="relaxed")
+        else:
+            tl.store(out + i * STRIP, tl.load(out + i * STRIP, inside) + changes[i], inside)
 
 
 @triton.jit
 def _summed(low: tl.tensor, rows: tl.tensor, scale: tl.tensor, SPLITS: tl.constexpr, STRIDE: tl.constexpr) -> tl.tensor:
-    total = tl.load(low, rows >= 0, 0.0)
+    total = tl.load(low, rows >= 0, 0.0, cache_modifier=".cg")
     for split in tl.static_range(1, SPLITS):
-        total += tl.load(low + split * STRIDE, rows >= 0, 0.0)
+        total += tl.load(low + split * STRIDE, rows >= 0, 0.0, cache_modifier=".cg")
     return total * scale
 
 
 def adapt(x: Tensor, product: Callable[[], Tensor], work: LoraWork, site: Site) -> Tensor:
     slots, (tiles, words), parts = work.slots, work.tiles.shape, len(site.widths)
     x, inputs, rows, early = x.contiguous(), x.shape[1], words - 1, launches_early(x)
-    short, max_rank = rows == lora.SHORT_TILE_ROWS, triton.cdiv(slots.max_rank, RANKS.value) * RANKS.value
-    chunk = min(CHUNK * 2 // x.itemsize, max(16, triton.next_power_of_2(inputs)))
+    short, max_rank = rows <= lora.SHORT_TILE_ROWS, triton.cdiv(slots.max_rank, RANKS.value) * RANKS.value
+    # Only Baton's own products are known to wait for x before they let the next kernel start.
+    beside = early and x.itemsize == 2 and len(x) <= max(tile_rows(x))
+    chunk = min(CHUNK_BYTES // x.itemsize, max(16, triton.next_power_of_2(inputs)))
     splits = triton.cdiv(inputs, chunk) if short else 1
+    strips = WIDE_STRIPS if beside and sum(site.widths) > WIDE_OUTPUTS else 1
+    # Made before the product, so that it shares no memory with what that still reads.
     low = x.new_empty(tiles * parts * splits * max_rank * rows, dtype=torch.float32)
     shared = (
         low, work.tiles, slots.weights, slots.table, site.first_entry, slots.weights.stride(0), slots.table.stride(0),
-        inputs, *(*site.widths, 0, 0)[:3], parts, max_rank, rows,
+        inputs, parts, max_rank, rows, splits, early, beside,
     )  # fmt: skip
-
-    def shrink(beside: bool, early: bool = early) -> None:
-        _shrink[parts * (splits if short else max_rank // RANKS.value), tiles](
-            x, *shared, chunk, splits, short, early, beside, FETCH_B, launch_pdl=early, num_stages=1 if short else LONG_STAGES,
-            num_warps=WARPS,
-        )  # fmt: skip
-
-    if ORDER == "beside" and len(x) <= 64:
+    if beside:
         out = product()
-        shrink(True)
-    elif ORDER == "side":
-        SIDE.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(SIDE):
-            shrink(False)
+    _shrink[parts * (splits if short else max_rank // RANKS.value), tiles](
+        x, *shared, chunk, short, launch_pdl=early, num_warps=2 if beside else 4, num_stages=1 if short else 3
+    )
+    if not beside:
         out = product()
-        torch.cuda.current_stream().wait_stream(SIDE)
-    else:
-        shrink(False)
-        out = product()
-    strip = LONG_STRIP if not short else WIDE_STRIP if out.shape[1] > 8192 else STRIP
-    _expand[sum(triton.cdiv(width, strip) for width in site.widths), tiles](
-        out, *shared, strip, splits, early, launch_pdl=early
+    _expand[sum(triton.cdiv(width, strips * STRIP.value) for width in site.widths), tiles](
+        out, *shared, *(*site.widths, 0, 0)[:3], strips, launch_pdl=early
     )
     return out

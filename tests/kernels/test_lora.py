@@ -5,7 +5,7 @@ import torch
 
 from baton.kernels import lora, lora_triton
 from baton.kernels.linear import Linear
-from baton.kernels.lora import LoraWork, Slots, most_tiles, sort_into_tiles
+from baton.kernels.lora import LoraWork, Slots, most_tiles, most_words, sort_into_tiles
 from baton.kernels.norm import rms_norm
 from baton.models.lora import AdapterLayout, Factors
 from tests.kernels.paths import PATHS, device_of, module_of, random
@@ -56,15 +56,15 @@ def test_each_row_gains_its_own_adapters_product_in_short_and_long_steps_alike(p
     device, adapt = device_of(path), module_of("lora", path).adapt
     layer, owners = Layer(inputs, widths, dtype, device), [0, None, 2, 1, 2] + [0] * 17
     x, base = (random(len(owners), size, dtype=dtype, device=device) for size in (inputs, sum(widths)))
-    short, long = (adapt(x, base.clone, layer.work(owners, rows), layer.site) for rows in (0, lora.SHORT_STEP_ROWS + 1))
     tolerance = 1e-5 if dtype == torch.float32 else 4e-3
-    for out in (short, long):
+    for rows in (lora.TINY_STEP_ROWS, lora.SHORT_STEP_ROWS, lora.SHORT_STEP_ROWS + 1):
+        out = adapt(x, base.clone, layer.work(owners, rows), layer.site)
         torch.testing.assert_close(out.cpu().double(), layer.expected(x, base, owners), atol=tolerance, rtol=tolerance)
         assert torch.equal(out[1], base[1])
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("inputs", "widths"), [(4096, (4096, 1024, 1024)), (14336, (4096,))])
+@pytest.mark.parametrize(("inputs", "widths"), [(4096, (4096, 1024, 1024)), (14336, (4096,)), (896, (4864, 4864))])
 def test_a_large_layers_rows_have_the_same_bits_in_any_step_and_behind_any_product(inputs, widths):
     layer = Layer(inputs, widths, torch.bfloat16, "cuda", RANKS[:2] * 4)
     owners = seeded.Random(0).choices([None, *range(8)], k=700)
@@ -83,7 +83,7 @@ def test_a_large_layers_rows_have_the_same_bits_in_any_step_and_behind_any_produ
                 rms_norm(x[-rows:], None, gain, 1e-5)
                 own = rms_norm(x[:rows], None, gain, 1e-5)[0]
                 outs.append(lora.adapt(own, lambda: linear(own), work, layer.site))  # noqa: B023
-                del own
+                own = None
         graph.replay()
         assert all(torch.equal(out, expected[:rows]) for out in outs)
 
@@ -97,20 +97,22 @@ def test_a_graphs_tiles_hold_any_step_of_its_size():
             by_slot.setdefault(min(row, rng.randrange(slots)), []).append(row)
         tiles = sort_into_tiles(by_slot, rows, most_tiles(rows, slots))
         assert len(tiles) == most_tiles(rows, slots)
+        assert tiles.size <= most_words(rows + rng.randrange(2), slots)
         assert sorted(row for row in tiles[:, 1:].flat if row >= 0) == list(range(rows))
 
 
 def launch_all():
     lora_triton.launches_early = lambda tensor: True
-    layer = Layer(4096, (4096, 1024, 1024), torch.bfloat16, "cpu")
-    x, out = (torch.empty(3, size, dtype=torch.bfloat16) for size in (4096, 6144))
-    for rows in (3, 1024):
-        lora_triton.adapt(x, lambda: out, layer.work([0, 1, 2], rows), layer.site)
+    lora_triton.tile_rows = lambda tensor: (64,)
+    layer = Layer(4096, (8192, 1024, 1024), torch.bfloat16, "cpu")
+    x, out = (torch.empty(1024, size, dtype=torch.bfloat16) for size in (4096, 10240))
+    for rows in (3, 128, 1024):
+        lora_triton.adapt(x[:rows], lambda: out, layer.work([0, 1, 2], rows), layer.site)
 
 
 def test_the_kernels_compile_for_an_h100_with_wide_loads_and_no_spills():
     kernels = compile_for_sm90(launch_all)
-    assert len(kernels) == 4
+    assert len(kernels) == 6
     for kernel in kernels:
         assert not kernel.stack_bytes
         assert ".b16" not in "".join(line for line in kernel.ptx.splitlines() if ".global" in line)
