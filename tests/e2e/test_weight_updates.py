@@ -240,9 +240,11 @@ def test_requests_are_held_through_a_stop_and_through_an_update_in_one(trainer, 
     trainer.check(*zip(LONG, replies, strict=True), (SHORT, late.result()))
 
 
-def test_a_destroyed_group_carries_no_update(trainer, cluster):
+def test_a_group_of_every_node_carries_updates_until_it_is_destroyed(trainer, cluster):
+    trainer.leave()
+    trainer.join(nodes=3)
     trainer.update("broadcast")
-    change(cluster, "/destroy_weights_update_group", group_name="weight_update_group")
+    assert len(change(cluster, "/destroy_weights_update_group", group_name="weight_update_group")["nodes"]) == 3
     trainer.leave()
     refusal = trainer.announce(trainer.tensors()).result()
     assert refusal.status_code == 400 and "/init_weights_update_group" in refusal.text, refusal.text

@@ -87,10 +87,10 @@ class Trainer:
     def announce(self, tensors, **options):
         return in_background(admin, self.cluster, "/update_weights_from_distributed", announcement(tensors) | options)
 
-    def join(self):
-        """One node takes part, and the others get each update from it."""
+    def join(self, nodes=1):
+        """So many nodes take part, and the others get each update from them."""
         [port] = free_ports(1)
-        place = {"master_address": "127.0.0.1", "master_port": port, "world_size": 2}
+        place = {"master_address": "127.0.0.1", "master_port": port, "world_size": 1 + nodes}
         joining = in_background(admin, self.cluster, "/init_weights_update_group", place | {"rank_offset": 1})
         try:
             self.group = TrainerGroup(**place, timeout_s=45)
