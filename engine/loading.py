@@ -168,7 +168,7 @@ def _load(settings: Settings, allocate_pool: AllocatePool, progress: Callable[[s
     sizer = _pool_sizer(settings, architecture, context_length, dtype)
     pages = sizer.pages(memory, settings.kv_tokens, settings.mem_fraction_static)
     progress(f"allocating a KV pool of {pages * settings.page_size:,} tokens ({gibibytes(pages * sizer.page_bytes)})")
-    pool = allocate_pool((architecture.layers, pages, *_page_shape(settings, architecture)), pool_dtype, device)
+    pool = allocate_pool((architecture.layers, pages, *architecture.page_shape(settings.page_size)), pool_dtype, device)
 
     stepper = Stepper(model, pool, builder, Sampler(architecture.vocab_size, device), max_rows, adapters)
     progress("compiling kernels and capturing CUDA graphs" if pool.is_cuda else "warming up")
@@ -277,12 +277,8 @@ def _pool_dtype(settings: Settings, dtype: torch.dtype) -> torch.dtype:
     return dtype if settings.kv_cache_dtype == "auto" else FP8
 
 
-def _page_shape(settings: Settings, architecture: Architecture) -> tuple[int, ...]:
-    return 2, architecture.kv_heads, settings.page_size, architecture.head_dim
-
-
 def _pool_sizer(settings: Settings, architecture: Architecture, context_length: int, dtype: torch.dtype) -> PoolSizer:
-    page_numbers = architecture.layers * math.prod(_page_shape(settings, architecture))
+    page_numbers = architecture.layers * math.prod(architecture.page_shape(settings.page_size))
     page_bytes = page_numbers * _pool_dtype(settings, dtype).itemsize
     return PoolSizer(settings.page_size, page_bytes, context_length, settings.max_running_requests)
 

@@ -34,7 +34,7 @@ def llama(config: Config) -> DecoderConfig:
     config = config.with_defaults(vocab_size=32000, intermediate_size=11008, max_position_embeddings=2048)
     config.require("sliding_window")
     bias = config.flag("attention_bias")
-    return replace(_decoder(config), qkv_bias=bias, output_bias=bias, mlp_bias=config.flag("mlp_bias"))
+    return replace(read_decoder(config), qkv_bias=bias, output_bias=bias, mlp_bias=config.flag("mlp_bias"))
 
 
 def mistral(config: Config) -> DecoderConfig:
@@ -45,7 +45,7 @@ def mistral(config: Config) -> DecoderConfig:
         max_position_embeddings=131072,
         sliding_window=4096,
     )
-    return _decoder(config, _window(config))
+    return read_decoder(config, _window(config))
 
 
 def qwen2(config: Config) -> DecoderConfig:
@@ -60,14 +60,14 @@ def qwen3(config: Config) -> DecoderConfig:
 def _qwen(config: Config) -> DecoderConfig:
     config = config.with_defaults(**_QWEN_DEFAULTS)
     window = _window(config) if config.flag("use_sliding_window") else None
-    return _decoder(config, window, config.integer("max_window_layers", 28, least=0))
+    return read_decoder(config, window, config.integer("max_window_layers", 28, least=0))
 
 
 def _window(config: Config) -> int | None:
     return None if config.get("sliding_window") is None else config.integer("sliding_window")
 
 
-def _decoder(config: Config, window: int | None = None, first_sliding_layer: int = 0) -> DecoderConfig:
+def read_decoder(config: Config, window: int | None = None, first_sliding_layer: int = 0) -> DecoderConfig:
     for key, values in _NEUTRAL_VALUES.items():
         config.require(key, *values)
     hidden_size = config.integer("hidden_size", 4096)

@@ -59,6 +59,9 @@ class Architecture(Protocol):
     def fp8(self) -> bool:
         """Whether the config says that the checkpoint is in FP8."""
 
+    def page_shape(self, page_size: int) -> tuple[int, ...]:
+        """Of one layer: [keys and values, heads, page_size, width]."""
+
     def tensor_shapes(self) -> Shapes:
         """Every tensor of a checkpoint."""
 
