@@ -99,12 +99,46 @@ class Settings:
     max_loras_per_batch: int = flag(16, NODE, "Adapters on the device at once; others wait in host memory.", min=1)
     max_loaded_loras: int = flag(256, NODE, "Most adapters that can be loaded.", min=1, max=2048)
 
+    tp_size: int = flag(1, NODE, "Ranks that share each layer of a node.", min=1, max=256)
+    prefill_tp_size: int | None = flag(None, UP, "--tp-size for the prefill nodes alone.", min=1, max=256)
+    decode_tp_size: int | None = flag(None, UP, "--tp-size for the decode nodes alone.", min=1, max=256)
+    pp_size: int = flag(1, NODE, "Stages that a node's layers are cut into, each with --tp-size ranks.", min=1, max=256)
+    ep_size: int = flag(1, NODE, "Groups of a stage's ranks that each hold their own experts.", min=1, max=256)
+    dp_size: int = flag(1, UP, "Replicas of the prefill and decode nodes to start.", min=1, max=256)
+    dp_rank: int = flag(0, NODE - UP, "The node's replica, which a request may name.", min=0, max=65535)
+    nnodes: int = flag(1, NODE - UP, "Hosts that the node's ranks are spread over.", min=1, max=256)
+    node_rank: int = flag(0, NODE - UP, "Which of those hosts this is; the first serves.", min=0, max=255)
+    dist_init_addr: str | None = flag(None, NODE - UP, "HOST:PORT on the first of those hosts, where the ranks meet.")
+
+    speculative_algorithm: Literal["none", "ngram", "draft", "eagle", "mtp"] = flag(
+        "none", NODE, "Where draft tokens come from: the history, a small model, or a head on the model's own states."
+    )
+    speculative_draft_model_path: str | None = flag(
+        None, NODE, "The folder or Hugging Face name of that model or head."
+    )
+    speculative_num_draft_tokens: int = flag(
+        4, NODE, "Most draft tokens that a step verifies for a request.", min=1, max=16
+    )
+
+    media_hosts: str | None = flag(
+        None, ROUTER, "HOST[:PORT][,...]: where images and audio may be fetched; nowhere if unset."
+    )
+    max_media_count: int = flag(32, ROUTER, "Most images and clips in a request.", min=0, max=1024)
+    max_image_pixels: int = flag(64_000_000, ROUTER, "Most pixels in an image file.", min=1)
+    max_audio_seconds: float = flag(30.0, ROUTER, "Longest clip.", min=0.001)
+    media_workers: int = flag(2, ROUTER, "Requests whose media a router prepares at once.", min=1, max=256)
+    media_timeout: float = flag(
+        30.0, ROUTER, "Seconds in which a request's media must be fetched and prepared.", min=0.001
+    )
+
     device: str = flag("auto", NODE, "auto, cpu, cuda or cuda:N.")
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = flag(
         "auto", NODE, "auto is float32 on a CPU and bfloat16 on a GPU."
     )
-    quantization: Literal["auto", "fp8"] = flag(
-        "auto", NODE, "fp8 computes the layers' products in 8 bits; auto does so for an FP8 checkpoint."
+    quantization: Literal["auto", "fp8", "int8", "int4"] = flag(
+        "auto",
+        NODE,
+        "fp8 computes the layers' products in 8 bits, int8 and int4 shrink their weights; auto is as stored.",
     )
     kv_cache_dtype: Literal["auto", "fp8", "fp8_e4m3"] = flag(
         "auto", NODE, "auto keeps KV in --dtype; fp8, also called fp8_e4m3, in one byte a number."

@@ -177,7 +177,7 @@ class Proof(_message.Message):
     def __init__(self, nonce: _Optional[bytes] = ..., mac: _Optional[bytes] = ...) -> None: ...
 
 class Capacity(_message.Message):
-    __slots__ = ("fingerprint", "bootstrap_address", "vocab_size", "context_length", "kv_tokens", "max_running_requests", "ranks", "computes_prompts", "device", "weight_bytes", "kv_bytes_per_token", "hidden_size", "logit_processors", "computes_when_faster", "chunk_tokens", "itl_target_s", "kv_host_tokens", "shares_prefixes", "max_adapters", "adapter_slots")
+    __slots__ = ("fingerprint", "bootstrap_address", "vocab_size", "context_length", "kv_tokens", "max_running_requests", "ranks", "computes_prompts", "device", "weight_bytes", "kv_bytes_per_token", "hidden_size", "logit_processors", "computes_when_faster", "chunk_tokens", "itl_target_s", "kv_host_tokens", "shares_prefixes", "max_adapters", "adapter_slots", "data_parallel_rank")
     FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
     BOOTSTRAP_ADDRESS_FIELD_NUMBER: _ClassVar[int]
     VOCAB_SIZE_FIELD_NUMBER: _ClassVar[int]
@@ -198,6 +198,7 @@ class Capacity(_message.Message):
     SHARES_PREFIXES_FIELD_NUMBER: _ClassVar[int]
     MAX_ADAPTERS_FIELD_NUMBER: _ClassVar[int]
     ADAPTER_SLOTS_FIELD_NUMBER: _ClassVar[int]
+    DATA_PARALLEL_RANK_FIELD_NUMBER: _ClassVar[int]
     fingerprint: Fingerprint
     bootstrap_address: str
     vocab_size: int
@@ -218,7 +219,8 @@ class Capacity(_message.Message):
     shares_prefixes: bool
     max_adapters: int
     adapter_slots: int
-    def __init__(self, fingerprint: _Optional[_Union[Fingerprint, _Mapping]] = ..., bootstrap_address: _Optional[str] = ..., vocab_size: _Optional[int] = ..., context_length: _Optional[int] = ..., kv_tokens: _Optional[int] = ..., max_running_requests: _Optional[int] = ..., ranks: _Optional[int] = ..., computes_prompts: _Optional[bool] = ..., device: _Optional[str] = ..., weight_bytes: _Optional[int] = ..., kv_bytes_per_token: _Optional[int] = ..., hidden_size: _Optional[int] = ..., logit_processors: _Optional[_Iterable[str]] = ..., computes_when_faster: _Optional[bool] = ..., chunk_tokens: _Optional[int] = ..., itl_target_s: _Optional[float] = ..., kv_host_tokens: _Optional[int] = ..., shares_prefixes: _Optional[bool] = ..., max_adapters: _Optional[int] = ..., adapter_slots: _Optional[int] = ...) -> None: ...
+    data_parallel_rank: int
+    def __init__(self, fingerprint: _Optional[_Union[Fingerprint, _Mapping]] = ..., bootstrap_address: _Optional[str] = ..., vocab_size: _Optional[int] = ..., context_length: _Optional[int] = ..., kv_tokens: _Optional[int] = ..., max_running_requests: _Optional[int] = ..., ranks: _Optional[int] = ..., computes_prompts: _Optional[bool] = ..., device: _Optional[str] = ..., weight_bytes: _Optional[int] = ..., kv_bytes_per_token: _Optional[int] = ..., hidden_size: _Optional[int] = ..., logit_processors: _Optional[_Iterable[str]] = ..., computes_when_faster: _Optional[bool] = ..., chunk_tokens: _Optional[int] = ..., itl_target_s: _Optional[float] = ..., kv_host_tokens: _Optional[int] = ..., shares_prefixes: _Optional[bool] = ..., max_adapters: _Optional[int] = ..., adapter_slots: _Optional[int] = ..., data_parallel_rank: _Optional[int] = ...) -> None: ...
 
 class Fingerprint(_message.Message):
     __slots__ = ("model", "overrides", "weights", "dtype", "page_size", "kv_layout", "deterministic")
@@ -239,7 +241,7 @@ class Fingerprint(_message.Message):
     def __init__(self, model: _Optional[str] = ..., overrides: _Optional[str] = ..., weights: _Optional[str] = ..., dtype: _Optional[str] = ..., page_size: _Optional[int] = ..., kv_layout: _Optional[str] = ..., deterministic: _Optional[str] = ...) -> None: ...
 
 class Load(_message.Message):
-    __slots__ = ("running", "waiting", "queued_tokens", "kv_pages", "prompt_tokens_computed", "kv_tokens_received", "retractions", "draft_tokens_accepted", "tokens_generated", "streams", "stream_tokens", "costs", "busy_s", "tiers", "prompts_computed", "adapters_paged_in")
+    __slots__ = ("running", "waiting", "queued_tokens", "kv_pages", "prompt_tokens_computed", "kv_tokens_received", "retractions", "draft_tokens_accepted", "tokens_generated", "streams", "stream_tokens", "costs", "busy_s", "tiers", "prompts_computed", "adapters_paged_in", "draft_tokens")
     class TiersEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -263,6 +265,7 @@ class Load(_message.Message):
     TIERS_FIELD_NUMBER: _ClassVar[int]
     PROMPTS_COMPUTED_FIELD_NUMBER: _ClassVar[int]
     ADAPTERS_PAGED_IN_FIELD_NUMBER: _ClassVar[int]
+    DRAFT_TOKENS_FIELD_NUMBER: _ClassVar[int]
     running: int
     waiting: int
     queued_tokens: int
@@ -279,7 +282,8 @@ class Load(_message.Message):
     tiers: _containers.MessageMap[str, TierLoad]
     prompts_computed: int
     adapters_paged_in: int
-    def __init__(self, running: _Optional[int] = ..., waiting: _Optional[int] = ..., queued_tokens: _Optional[int] = ..., kv_pages: _Optional[_Union[PageCounts, _Mapping]] = ..., prompt_tokens_computed: _Optional[int] = ..., kv_tokens_received: _Optional[int] = ..., retractions: _Optional[int] = ..., draft_tokens_accepted: _Optional[int] = ..., tokens_generated: _Optional[int] = ..., streams: _Optional[int] = ..., stream_tokens: _Optional[int] = ..., costs: _Optional[_Union[Costs, _Mapping]] = ..., busy_s: _Optional[float] = ..., tiers: _Optional[_Mapping[str, TierLoad]] = ..., prompts_computed: _Optional[int] = ..., adapters_paged_in: _Optional[int] = ...) -> None: ...
+    draft_tokens: int
+    def __init__(self, running: _Optional[int] = ..., waiting: _Optional[int] = ..., queued_tokens: _Optional[int] = ..., kv_pages: _Optional[_Union[PageCounts, _Mapping]] = ..., prompt_tokens_computed: _Optional[int] = ..., kv_tokens_received: _Optional[int] = ..., retractions: _Optional[int] = ..., draft_tokens_accepted: _Optional[int] = ..., tokens_generated: _Optional[int] = ..., streams: _Optional[int] = ..., stream_tokens: _Optional[int] = ..., costs: _Optional[_Union[Costs, _Mapping]] = ..., busy_s: _Optional[float] = ..., tiers: _Optional[_Mapping[str, TierLoad]] = ..., prompts_computed: _Optional[int] = ..., adapters_paged_in: _Optional[int] = ..., draft_tokens: _Optional[int] = ...) -> None: ...
 
 class Costs(_message.Message):
     __slots__ = ("decode_step_s", "mixed_step_s", "row_s", "dense_row_s", "stream_key_s", "chunk_pair_s", "chunk_key_s", "received_token_s")

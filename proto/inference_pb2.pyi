@@ -1,5 +1,6 @@
 from baton.proto import admin_pb2 as _admin_pb2
 from baton.proto import cluster_pb2 as _cluster_pb2
+from baton.proto import media_pb2 as _media_pb2
 from baton.proto import model_pb2 as _model_pb2
 from google.protobuf import struct_pb2 as _struct_pb2
 from google.protobuf.internal import containers as _containers
@@ -63,7 +64,7 @@ ERROR_CODE_DRAINING: ErrorCode
 ERROR_CODE_SESSION_NOT_FOUND: ErrorCode
 
 class GenerateRequest(_message.Message):
-    __slots__ = ("rid", "model", "text", "chat", "input_ids", "input_embeds", "pair", "sampling_params", "return_logprob", "top_logprobs_num", "cache_salt", "priority", "resume", "suffix", "logprob_start_len", "token_ids_logprob", "return_entropy", "return_hidden_states", "echo", "session_params", "embed", "score", "classify", "traceparent", "lora_path", "logprobs_after_temperature")
+    __slots__ = ("rid", "model", "text", "chat", "input_ids", "input_embeds", "pair", "sampling_params", "return_logprob", "top_logprobs_num", "cache_salt", "priority", "resume", "suffix", "logprob_start_len", "token_ids_logprob", "return_entropy", "return_hidden_states", "echo", "session_params", "embed", "score", "classify", "traceparent", "lora_path", "logprobs_after_temperature", "media", "data_parallel_rank")
     RID_FIELD_NUMBER: _ClassVar[int]
     MODEL_FIELD_NUMBER: _ClassVar[int]
     TEXT_FIELD_NUMBER: _ClassVar[int]
@@ -90,6 +91,8 @@ class GenerateRequest(_message.Message):
     TRACEPARENT_FIELD_NUMBER: _ClassVar[int]
     LORA_PATH_FIELD_NUMBER: _ClassVar[int]
     LOGPROBS_AFTER_TEMPERATURE_FIELD_NUMBER: _ClassVar[int]
+    MEDIA_FIELD_NUMBER: _ClassVar[int]
+    DATA_PARALLEL_RANK_FIELD_NUMBER: _ClassVar[int]
     rid: str
     model: str
     text: str
@@ -116,7 +119,9 @@ class GenerateRequest(_message.Message):
     traceparent: str
     lora_path: str
     logprobs_after_temperature: bool
-    def __init__(self, rid: _Optional[str] = ..., model: _Optional[str] = ..., text: _Optional[str] = ..., chat: _Optional[_Union[Chat, _Mapping]] = ..., input_ids: _Optional[_Union[TokenIds, _Mapping]] = ..., input_embeds: _Optional[_Union[Matrix, _Mapping]] = ..., pair: _Optional[_Union[TextPair, _Mapping]] = ..., sampling_params: _Optional[_Union[SamplingParams, _Mapping]] = ..., return_logprob: _Optional[bool] = ..., top_logprobs_num: _Optional[int] = ..., cache_salt: _Optional[str] = ..., priority: _Optional[int] = ..., resume: _Optional[_Union[Resume, _Mapping]] = ..., suffix: _Optional[str] = ..., logprob_start_len: _Optional[int] = ..., token_ids_logprob: _Optional[_Iterable[int]] = ..., return_entropy: _Optional[bool] = ..., return_hidden_states: _Optional[bool] = ..., echo: _Optional[bool] = ..., session_params: _Optional[_Union[SessionParams, _Mapping]] = ..., embed: _Optional[_Union[Embed, _Mapping]] = ..., score: _Optional[_Union[Score, _Mapping]] = ..., classify: _Optional[_Union[Classify, _Mapping]] = ..., traceparent: _Optional[str] = ..., lora_path: _Optional[str] = ..., logprobs_after_temperature: _Optional[bool] = ...) -> None: ...
+    media: _containers.RepeatedCompositeFieldContainer[_media_pb2.MediaInput]
+    data_parallel_rank: int
+    def __init__(self, rid: _Optional[str] = ..., model: _Optional[str] = ..., text: _Optional[str] = ..., chat: _Optional[_Union[Chat, _Mapping]] = ..., input_ids: _Optional[_Union[TokenIds, _Mapping]] = ..., input_embeds: _Optional[_Union[Matrix, _Mapping]] = ..., pair: _Optional[_Union[TextPair, _Mapping]] = ..., sampling_params: _Optional[_Union[SamplingParams, _Mapping]] = ..., return_logprob: _Optional[bool] = ..., top_logprobs_num: _Optional[int] = ..., cache_salt: _Optional[str] = ..., priority: _Optional[int] = ..., resume: _Optional[_Union[Resume, _Mapping]] = ..., suffix: _Optional[str] = ..., logprob_start_len: _Optional[int] = ..., token_ids_logprob: _Optional[_Iterable[int]] = ..., return_entropy: _Optional[bool] = ..., return_hidden_states: _Optional[bool] = ..., echo: _Optional[bool] = ..., session_params: _Optional[_Union[SessionParams, _Mapping]] = ..., embed: _Optional[_Union[Embed, _Mapping]] = ..., score: _Optional[_Union[Score, _Mapping]] = ..., classify: _Optional[_Union[Classify, _Mapping]] = ..., traceparent: _Optional[str] = ..., lora_path: _Optional[str] = ..., logprobs_after_temperature: _Optional[bool] = ..., media: _Optional[_Iterable[_Union[_media_pb2.MediaInput, _Mapping]]] = ..., data_parallel_rank: _Optional[int] = ...) -> None: ...
 
 class Matrix(_message.Message):
     __slots__ = ("columns", "data")

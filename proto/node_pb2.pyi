@@ -1,6 +1,7 @@
 from baton.proto import admin_pb2 as _admin_pb2
 from baton.proto import cluster_pb2 as _cluster_pb2
 from baton.proto import inference_pb2 as _inference_pb2
+from baton.proto import media_pb2 as _media_pb2
 from baton.proto import model_pb2 as _model_pb2
 from google.protobuf.internal import containers as _containers
 from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
@@ -115,7 +116,7 @@ class NodeAnswer(_message.Message):
     def __init__(self, id: _Optional[int] = ..., result: _Optional[_Union[_admin_pb2.AdminResult, _Mapping]] = ..., digest: _Optional[str] = ..., weights: _Optional[_Union[_model_pb2.GetWeightsResponse, _Mapping]] = ..., out_of_reach: _Optional[bool] = ...) -> None: ...
 
 class Job(_message.Message):
-    __slots__ = ("attempt", "router_id", "tokens", "prompt_length", "max_length", "stop_token_ids", "sampling", "cache_namespace", "priority", "age_s", "timeout_s", "prefill", "readout", "input_embeds", "session", "second_segment", "holder", "held_tokens", "rid", "traceparent", "weights", "adapter")
+    __slots__ = ("attempt", "router_id", "tokens", "prompt_length", "max_length", "stop_token_ids", "sampling", "cache_namespace", "priority", "age_s", "timeout_s", "prefill", "readout", "input_embeds", "session", "second_segment", "holder", "held_tokens", "rid", "traceparent", "weights", "adapter", "media")
     ATTEMPT_FIELD_NUMBER: _ClassVar[int]
     ROUTER_ID_FIELD_NUMBER: _ClassVar[int]
     TOKENS_FIELD_NUMBER: _ClassVar[int]
@@ -138,6 +139,7 @@ class Job(_message.Message):
     TRACEPARENT_FIELD_NUMBER: _ClassVar[int]
     WEIGHTS_FIELD_NUMBER: _ClassVar[int]
     ADAPTER_FIELD_NUMBER: _ClassVar[int]
+    MEDIA_FIELD_NUMBER: _ClassVar[int]
     attempt: int
     router_id: str
     tokens: _containers.RepeatedScalarFieldContainer[int]
@@ -160,7 +162,8 @@ class Job(_message.Message):
     traceparent: str
     weights: str
     adapter: str
-    def __init__(self, attempt: _Optional[int] = ..., router_id: _Optional[str] = ..., tokens: _Optional[_Iterable[int]] = ..., prompt_length: _Optional[int] = ..., max_length: _Optional[int] = ..., stop_token_ids: _Optional[_Iterable[int]] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., cache_namespace: _Optional[str] = ..., priority: _Optional[int] = ..., age_s: _Optional[float] = ..., timeout_s: _Optional[float] = ..., prefill: _Optional[_Union[Peer, _Mapping]] = ..., readout: _Optional[_Union[Readout, _Mapping]] = ..., input_embeds: _Optional[bytes] = ..., session: _Optional[str] = ..., second_segment: _Optional[int] = ..., holder: _Optional[_Union[Peer, _Mapping]] = ..., held_tokens: _Optional[int] = ..., rid: _Optional[str] = ..., traceparent: _Optional[str] = ..., weights: _Optional[str] = ..., adapter: _Optional[str] = ...) -> None: ...
+    media: _containers.RepeatedCompositeFieldContainer[_media_pb2.Media]
+    def __init__(self, attempt: _Optional[int] = ..., router_id: _Optional[str] = ..., tokens: _Optional[_Iterable[int]] = ..., prompt_length: _Optional[int] = ..., max_length: _Optional[int] = ..., stop_token_ids: _Optional[_Iterable[int]] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., cache_namespace: _Optional[str] = ..., priority: _Optional[int] = ..., age_s: _Optional[float] = ..., timeout_s: _Optional[float] = ..., prefill: _Optional[_Union[Peer, _Mapping]] = ..., readout: _Optional[_Union[Readout, _Mapping]] = ..., input_embeds: _Optional[bytes] = ..., session: _Optional[str] = ..., second_segment: _Optional[int] = ..., holder: _Optional[_Union[Peer, _Mapping]] = ..., held_tokens: _Optional[int] = ..., rid: _Optional[str] = ..., traceparent: _Optional[str] = ..., weights: _Optional[str] = ..., adapter: _Optional[str] = ..., media: _Optional[_Iterable[_Union[_media_pb2.Media, _Mapping]]] = ...) -> None: ...
 
 class Readout(_message.Message):
     __slots__ = ("logprobs_from", "hidden_states", "pooling")
@@ -293,7 +296,7 @@ class Flushed(_message.Message):
     def __init__(self, id: _Optional[int] = ..., pages: _Optional[int] = ..., error: _Optional[str] = ...) -> None: ...
 
 class Output(_message.Message):
-    __slots__ = ("attempt", "position", "token", "logprob", "top_tokens", "top_logprobs", "finish", "cached_tokens", "listed_logprobs", "entropy", "hidden_state", "prompt", "no_token", "retractions")
+    __slots__ = ("attempt", "position", "token", "logprob", "top_tokens", "top_logprobs", "finish", "cached_tokens", "listed_logprobs", "entropy", "hidden_state", "prompt", "no_token", "retractions", "draft_tokens", "draft_tokens_accepted")
     ATTEMPT_FIELD_NUMBER: _ClassVar[int]
     POSITION_FIELD_NUMBER: _ClassVar[int]
     TOKEN_FIELD_NUMBER: _ClassVar[int]
@@ -308,6 +311,8 @@ class Output(_message.Message):
     PROMPT_FIELD_NUMBER: _ClassVar[int]
     NO_TOKEN_FIELD_NUMBER: _ClassVar[int]
     RETRACTIONS_FIELD_NUMBER: _ClassVar[int]
+    DRAFT_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    DRAFT_TOKENS_ACCEPTED_FIELD_NUMBER: _ClassVar[int]
     attempt: int
     position: int
     token: int
@@ -322,7 +327,9 @@ class Output(_message.Message):
     prompt: PromptOutput
     no_token: bool
     retractions: int
-    def __init__(self, attempt: _Optional[int] = ..., position: _Optional[int] = ..., token: _Optional[int] = ..., logprob: _Optional[float] = ..., top_tokens: _Optional[_Iterable[int]] = ..., top_logprobs: _Optional[_Iterable[float]] = ..., finish: _Optional[_Union[_inference_pb2.FinishReason, str]] = ..., cached_tokens: _Optional[int] = ..., listed_logprobs: _Optional[_Iterable[float]] = ..., entropy: _Optional[float] = ..., hidden_state: _Optional[bytes] = ..., prompt: _Optional[_Union[PromptOutput, _Mapping]] = ..., no_token: _Optional[bool] = ..., retractions: _Optional[int] = ...) -> None: ...
+    draft_tokens: int
+    draft_tokens_accepted: int
+    def __init__(self, attempt: _Optional[int] = ..., position: _Optional[int] = ..., token: _Optional[int] = ..., logprob: _Optional[float] = ..., top_tokens: _Optional[_Iterable[int]] = ..., top_logprobs: _Optional[_Iterable[float]] = ..., finish: _Optional[_Union[_inference_pb2.FinishReason, str]] = ..., cached_tokens: _Optional[int] = ..., listed_logprobs: _Optional[_Iterable[float]] = ..., entropy: _Optional[float] = ..., hidden_state: _Optional[bytes] = ..., prompt: _Optional[_Union[PromptOutput, _Mapping]] = ..., no_token: _Optional[bool] = ..., retractions: _Optional[int] = ..., draft_tokens: _Optional[int] = ..., draft_tokens_accepted: _Optional[int] = ...) -> None: ...
 
 class Failure(_message.Message):
     __slots__ = ("attempt", "cause", "message")
