@@ -3,6 +3,7 @@
 With `exact`, a row's result depends on that row alone, bit for bit. Call `prepare_exact` before making such layers.
 """
 
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 import torch
@@ -12,7 +13,7 @@ if TYPE_CHECKING:
     from baton.kernels.linear_cpu import PackedWeight
 
 # Both sides of each change of kernel or tile.
-GPU_EXACT_TRIALS = (16, 17, 33, 64, 65, 100, 512)
+GPU_EXACT_TRIALS = (8, 16, 17, 33, 64, 65, 100, 512)
 
 
 def prepare_exact(device: torch.device, dtype: torch.dtype) -> None:
@@ -58,7 +59,7 @@ class Linear:
                 self(weight.new_zeros(rows, self.in_features))
         if exact:
             _require_exact_dtype(weight.device, weight.dtype)
-            self._check_rows_are_independent(weight.device, weight.dtype)
+            check_rows_are_independent(self, self.in_features, weight.device, weight.dtype)
 
     @property
     def weight(self) -> "torch.Tensor | PackedWeight":
@@ -85,15 +86,18 @@ class Linear:
             return linear_triton.linear(x.contiguous(), self._weight, self._bias)
         return linear(x, self._weight, self._bias)
 
-    def _check_rows_are_independent(self, device: torch.device, dtype: torch.dtype) -> None:
-        """No BLAS promises this, so try it on this machine with this shape."""
-        counts = (1, 3, 20) if device.type == "cpu" else GPU_EXACT_TRIALS
-        generator = torch.Generator(device).manual_seed(0)
-        x = torch.randn(counts[-1], self.in_features, generator=generator, device=device, dtype=dtype)
-        together = self(x)
-        for count in counts[:-1]:
-            if not torch.equal(self(x[-count:]), together[-count:]):
-                raise ValueError(
-                    f"exact results are not possible on this {device.type} device: a {self.out_features} x "
-                    f"{self.in_features} layer rounds differently for {count} and {counts[-1]} rows"
-                )
+
+def check_rows_are_independent(
+    product: Callable[[torch.Tensor], torch.Tensor], inputs: int, device: torch.device, dtype: torch.dtype
+) -> None:
+    """No BLAS promises this, so try it on this machine with this shape."""
+    counts = (1, 3, 20) if device.type == "cpu" else GPU_EXACT_TRIALS
+    generator = torch.Generator(device).manual_seed(0)
+    x = torch.randn(counts[-1], inputs, generator=generator, device=device, dtype=dtype)
+    together = product(x)
+    for count in counts[:-1]:
+        if not torch.equal(product(x[-count:]), together[-count:]):
+            raise ValueError(
+                f"exact results are not possible on this {device.type} device: a {together.shape[1]} x "
+                f"{inputs} layer rounds differently for {count} and {counts[-1]} rows"
+            )

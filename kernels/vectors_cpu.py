@@ -23,6 +23,7 @@ LANES = 16
 _INT = ir.IntType(32)
 _FLOATS = ir.VectorType(ir.FloatType(), LANES)
 _PAIRS = ir.VectorType(_INT, LANES // 2)
+_BYTES = ir.VectorType(ir.IntType(8), LANES)
 
 Array = NDArray[Any]
 Typed = tuple[Any, Callable[..., Any]]  # an intrinsic's signature, and the function that emits its code
@@ -78,6 +79,27 @@ def load(_: Any, array: Any, index: Any) -> Typed:
         pairs = builder.load(_address(context, builder, signature, arguments, _PAIRS), align=4)
         low, high = builder.shl(pairs, _PAIRS([16] * 8)), builder.and_(pairs, _PAIRS([-(1 << 16)] * 8))
         return builder.bitcast(_shuffle(builder, low, high, list(range(LANES))), _FLOATS)
+
+    return Vector()(array, types.intp), emit
+
+
+@intrinsic
+def signed_bytes(_: Any, array: Any, index: Any) -> Typed:
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.sitofp(builder.load(_address(context, builder, signature, arguments, _BYTES), align=1), _FLOATS)
+
+    return Vector()(array, types.intp), emit
+
+
+@intrinsic
+def nibbles(_: Any, array: Any, index: Any) -> Typed:
+    """16 numbers from 8 bytes: the low halves are the first 8 lanes."""
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        address = _address(context, builder, signature, arguments, ir.VectorType(ir.IntType(8), LANES // 2))
+        pairs = builder.zext(builder.load(address, align=1), _PAIRS)
+        low, high = builder.and_(pairs, _PAIRS([15] * 8)), builder.lshr(pairs, _PAIRS([4] * 8))
+        return builder.sitofp(_shuffle(builder, low, high, list(range(LANES))), _FLOATS)
 
     return Vector()(array, types.intp), emit
 

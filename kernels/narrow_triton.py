@@ -1,0 +1,170 @@
+"""Narrow weights on a GPU: a product for a few rows that widens them in registers, and a widening for cuBLAS.
+
+In int4, a *step* of four groups is 64 words of 16 bits, and each group has its own nibble of every word. So a group's
+weights come out with a shift and a mask, two at a time. A group's scale and zero share one word of 32 bits.
+
+Widening takes about as long as reading, and a strip of outputs has too few warps to hide that. So with few rows each
+warp takes its own steps of the strip, and their sums are added at the end. An exact layer sums in order, like cuBLASLt.
+"""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+from torch.nn.functional import pad
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+
+from baton.kernels.linear_triton import launches_early
+from baton.kernels.narrow import INT4_GROUP, Narrow
+
+TILE_ROWS = (8, 32, 64)
+NIBBLES = 4
+BYTE_STEP = 128
+# What is fetched of each weight row while the kernel before still runs, in cache lines.
+AHEAD_LINES = 16
+LINE_BYTES = tl.constexpr(128)
+# The float whose last bit is worth 1, so that a nibble in its low bits adds to it.
+BASES = {torch.bfloat16: 128, torch.float16: 1024}
+INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
+
+
+class Packed(NamedTuple):
+    values: Tensor
+    scales: Tensor
+    inputs: int
+    group: int
+
+    @property
+    def planes(self) -> int:
+        """The weights in each of `values`."""
+        return NIBBLES if self.values.dtype == torch.int16 else 1
+
+    @property
+    def step(self) -> int:
+        """In `values`."""
+        return self.group if self.planes > 1 else min(self.group, BYTE_STEP)
+
+
+class Tile(NamedTuple):
+    rows: int
+    strip: int
+    splits: int
+    warps: int
+    stages: int
+
+
+def pack(weight: Narrow, dtype: torch.dtype) -> Packed:
+    values, scales, inputs = weight.values, weight.scales, weight.values.shape[1]
+    if weight.zeros is None:
+        group = weight.group if weight.group < inputs else max(triton.next_power_of_2(inputs), BYTE_STEP)
+        return Packed(values.contiguous(), scales.float().contiguous(), inputs, group)
+    nibbles = pad(values + 8, (0, -inputs % (NIBBLES * INT4_GROUP))).view(len(values), -1, NIBBLES, INT4_GROUP)
+    words = torch.stack([nibbles[:, :, low] | nibbles[:, :, low + 1] << 4 for low in (0, 2)], dim=-1)
+    pairs = torch.stack([scales.to(dtype), weight.zeros.to(dtype) + (8 + BASES[dtype])], dim=-1)
+    pairs = pad(pairs.view(torch.int32).flatten(1), (0, -scales.shape[1] % NIBBLES))
+    return Packed(words.view(torch.int16).flatten(1), pairs, inputs, INT4_GROUP)
+
+
+@triton.jit
+def _widened(values: tl.tensor, scale: tl.tensor, PLANE: tl.constexpr, dtype: tl.constexpr) -> tl.tensor:
+    if values.dtype == tl.int16:
+        base: tl.constexpr = 0x4300 if dtype == tl.bfloat16 else 0x6400
+        if INTERPRETED:
+            bits = ((values >> 4 * PLANE) & 15 | base).to(tl.int16)
+        else:  # the compiler would take the words one by one
+            bits = tl.inline_asm_elementwise(
+                f"{{ .reg .b32 t; shr.b32 t, $1, {4 * PLANE}; lop3.b32 $0, t, 0x000f000f, {base * 0x10001}, 0xea; }}",
+                "=r,r", [values], tl.int16, is_pure=True, pack=2,
+            )  # fmt: skip
+        zero = (scale >> 16).to(tl.int16).to(dtype, bitcast=True)
+        return (bits.to(dtype, bitcast=True) - zero) * scale.to(tl.int16).to(dtype, bitcast=True)
+    else:  # noqa: RET505
+        return (values.to(tl.float32) * scale).to(dtype)
+
+
+@triton.jit(do_not_specialize=["rows"])
+def _narrow_linear(
+    x: tl.tensor, values: tl.tensor, scales: tl.tensor, bias: tl.tensor | None, out: tl.tensor, rows: tl.tensor,
+    OUT: tl.constexpr, IN: tl.constexpr, WIDTH: tl.constexpr, GROUPS: tl.constexpr, GROUP: tl.constexpr,
+    PLANES: tl.constexpr, STEP: tl.constexpr, ROWS: tl.constexpr, STRIP: tl.constexpr, SPLITS: tl.constexpr,
+    AHEAD: tl.constexpr, EARLY: tl.constexpr,
+) -> None:  # fmt: skip
+    """Computes the transpose, so that a few rows take the narrow side of the tensor cores' tile."""
+    outputs, row = tl.program_id(0) * STRIP + tl.arange(0, STRIP)[:, None], tl.arange(0, ROWS)[None, :]
+    own = tl.minimum(outputs, OUT - 1)
+    values += own.to(tl.int64) * WIDTH
+    scales += own * GROUPS
+    if EARLY:
+        _prefetch(values, WIDTH, AHEAD)
+        _prefetch(scales, GROUPS, AHEAD // 8)
+        gdc_wait()
+        gdc_launch_dependents()
+    split = tl.arange(0, SPLITS)[:, None, None] * STEP if SPLITS > 1 else 0
+    words, inner = tl.arange(0, STEP)[None, :], tl.arange(0, STEP)[:, None]
+    acc = tl.zeros([SPLITS, STRIP, ROWS] if SPLITS > 1 else [STRIP, ROWS], tl.float32)
+    for first in range(0, WIDTH, SPLITS * STEP):
+        start = first + split
+        tile = tl.load(values + start + words, start + words < WIDTH, 0.0, eviction_policy="evict_first")
+        for plane in tl.static_range(PLANES):
+            at = start * PLANES + plane * STEP
+            scale = tl.load(scales + tl.minimum(at // GROUP, GROUPS - 1))
+            x_tile = tl.load(x + row * IN + at + inner, (row < rows) & (at + inner < IN), 0.0)
+            acc = tl.dot(_widened(tile, scale, plane, x_tile.dtype), x_tile, acc)
+    total = tl.sum(acc, 0) if SPLITS > 1 else acc
+    if bias is not None:
+        # Triton would move a plain addition into a short product, and so add the bias first and not last.
+        total = tl.fma(total, 1.0, tl.load(bias + own).to(tl.float32))
+    tl.store(out + row * OUT + outputs, total, (row < rows) & (outputs < OUT))
+
+
+@triton.jit
+def _prefetch(starts: tl.tensor, WIDTH: tl.constexpr, LINES: tl.constexpr) -> None:
+    line: tl.constexpr = LINE_BYTES * 8 // starts.dtype.element_ty.primitive_bitwidth
+    lines = starts + tl.minimum(tl.arange(0, LINES) * line, WIDTH - 1)[None, :]
+    tl.inline_asm_elementwise("prefetch.global.L2 [$1];", "=r,l", [lines], tl.int32, is_pure=False, pack=1)
+
+
+@triton.jit
+def _widen(
+    values: tl.tensor, scales: tl.tensor, out: tl.tensor, OUT: tl.constexpr, IN: tl.constexpr, WIDTH: tl.constexpr,
+    GROUPS: tl.constexpr, GROUP: tl.constexpr, PLANES: tl.constexpr, STEP: tl.constexpr, STRIP: tl.constexpr,
+) -> None:  # fmt: skip
+    outputs = (tl.program_id(1) * STRIP + tl.arange(0, STRIP)[:, None]).to(tl.int64)
+    start, words, own = tl.program_id(0) * STEP, tl.arange(0, STEP)[None, :], tl.minimum(outputs, OUT - 1)
+    tile = tl.load(values + own * WIDTH + start + words, start + words < WIDTH, 0.0)
+    for plane in tl.static_range(PLANES):
+        at = start * PLANES + plane * STEP
+        wide = _widened(tile, tl.load(scales + own * GROUPS + at // GROUP), plane, out.dtype.element_ty)
+        tl.store(out + outputs * IN + at + words, wide, (outputs < OUT) & (at + words < IN))
+
+
+def choose_tile(rows: int, outputs: int, exact: bool) -> Tile:
+    if rows <= 8:
+        return Tile(8, 32, 1, 2, 4) if exact else Tile(8, 16, 4, 4, 3)
+    return Tile(32 if rows <= 32 else 64, 32, 1, 4, 3)
+
+
+def _sizes(weight: Packed) -> tuple[int, ...]:
+    outputs, width = weight.values.shape
+    return outputs, weight.inputs, width, weight.scales.shape[1], weight.group, weight.planes, weight.step
+
+
+def linear(x: Tensor, weight: Packed, bias: Tensor | None, exact: bool) -> Tensor:
+    """x is contiguous, and its rows fit the largest of `TILE_ROWS`."""
+    out = x.new_empty(len(x), len(weight.values))
+    tile, early = choose_tile(len(x), len(weight.values), exact), launches_early(x)
+    _narrow_linear[(triton.cdiv(len(weight.values), tile.strip),)](
+        x, weight.values, weight.scales, bias, out, len(x), *_sizes(weight), tile.rows, tile.strip, tile.splits,
+        AHEAD_LINES, early, launch_pdl=early, num_warps=tile.warps, num_stages=tile.stages,
+    )  # fmt: skip
+    return out
+
+
+def widen(weight: Packed, dtype: torch.dtype) -> Tensor:
+    (outputs, width), strip = weight.values.shape, 32
+    out = weight.values.new_empty(outputs, weight.inputs, dtype=dtype)
+    grid = triton.cdiv(width, weight.step), triton.cdiv(outputs, strip)
+    _widen[grid](weight.values, weight.scales, out, *_sizes(weight), strip)
+    return out

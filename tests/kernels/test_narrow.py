@@ -1,0 +1,71 @@
+import pytest
+import torch
+
+from baton.kernels import narrow_triton
+from baton.kernels.linear import prepare_exact
+from baton.kernels.narrow import INT4_GROUP, Narrow, NarrowLinear
+from tests.kernels.paths import PATHS, assert_rows_independent, device_of, random
+from tests.kernels.sm90 import compile_for_sm90
+
+KINDS = ["int4", "int8", "fp8"]
+
+
+def narrow(kind, outputs, inputs, device="cpu"):
+    """Its scales are whole in 16 bits, as those of a 16-bit model are."""
+    generator = torch.Generator(device).manual_seed(0)
+
+    def integers(bound, width):
+        return torch.randint(-bound, bound, (outputs, width), generator=generator, dtype=torch.int8, device=device)
+
+    group = {"int4": INT4_GROUP, "int8": inputs, "fp8": 128}[kind]
+    groups = -(-inputs // group)
+    scales = (integers(60, groups).float() + 128) / 2 ** (12 if kind == "int4" else 16)
+    if kind == "int4":
+        return Narrow(integers(8, inputs), scales, group, integers(8, groups))
+    values = integers(128, inputs)
+    return Narrow(values if kind == "int8" else values.float().to(torch.float8_e4m3fn), scales, group)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("path", PATHS)
+def test_the_product_is_that_of_the_widened_weights(path, kind):
+    device = device_of(path)
+    dtype = {"cpu": torch.float32, "interpreter": torch.float16, "cuda": torch.bfloat16}[path]
+    weight, bias = narrow(kind, 40, 1344, device), random(40, dtype=dtype, device=device, seed=2)
+    wide = weight.widened(dtype)
+    layer, packed = NarrowLinear(weight, bias, dtype), path == "interpreter" and narrow_triton.pack(weight, dtype)
+    assert torch.equal(narrow_triton.widen(packed, dtype) if packed else layer[:], wide)
+    for rows in (3, 20) if packed else (0, 1, 8, 9, 33, 64, 65):
+        x = random(rows, 1344, dtype=dtype, device=device)
+        out = narrow_triton.linear(x, packed, bias, exact=False) if packed else layer(x)
+        expected = x.double() @ wide.double().T + bias
+        assert (out - expected).norm() <= expected.norm() * max(torch.finfo(dtype).eps, 1e-5)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_on_a_cpu_the_weights_stay_narrow_and_rows_ignore_their_batch(kind):
+    layer, x = NarrowLinear(narrow(kind, 48, 256), None, torch.float32), random(131, 256)
+    assert layer.weight_bytes < 48 * 256 * (0.6 if kind == "int4" else 1.05)
+    assert_rows_independent(lambda rows: layer(x[rows]), "cpu")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kind", KINDS)
+def test_on_a_gpu_exact_rows_ignore_their_batch(kind):
+    prepare_exact(torch.device("cuda"), torch.bfloat16)
+    layer = NarrowLinear(narrow(kind, 4096, 14336, "cuda"), None, torch.bfloat16, exact=True)
+    x = random(2000, 14336, dtype=torch.bfloat16, device="cuda")
+    together = layer(x)
+    for rows in (1, 8, 9, 64, 65, 1000):
+        assert torch.equal(layer(x[-rows:]), together[-rows:]), rows
+
+
+def launch_all():
+    for kind, rows in (("int4", 1), ("int4", 64), ("int8", 32), ("fp8", 1)):
+        packed = narrow_triton.pack(narrow(kind, 64, 4096), torch.bfloat16)
+        narrow_triton.linear(torch.empty(rows, 4096, dtype=torch.bfloat16), packed, None, exact=False)
+    narrow_triton.widen(packed, torch.bfloat16)
+
+
+def test_the_kernels_compile_for_an_h100_and_spill_nothing():
+    assert [kernel.stack_bytes for kernel in compile_for_sm90(launch_all)] == [0] * 5
