@@ -23,6 +23,12 @@ def read_json_object(path: Path) -> dict[str, Any]:
     return content
 
 
+def language_config(config: dict[str, Any]) -> dict[str, Any]:
+    """With the language model's sizes at the top, where a model that also sees or hears has them nested."""
+    nested = config.get("text_config")
+    return config | nested if isinstance(nested, dict) else config
+
+
 def model_digest(folder: str | Path) -> str:
     """A short name for what config.json says, whatever its spacing and key order."""
     config = read_json_object(Path(folder, "config.json"))

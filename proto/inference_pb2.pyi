@@ -200,7 +200,14 @@ class Chat(_message.Message):
     def __init__(self, messages: _Optional[_Iterable[_Union[ChatMessage, _Mapping]]] = ..., chat_template_kwargs: _Optional[_Union[_struct_pb2.Struct, _Mapping]] = ..., tools: _Optional[_Iterable[_Union[Tool, _Mapping]]] = ..., tool_choice: _Optional[_Union[ToolChoice, str]] = ..., tool_name: _Optional[str] = ..., parallel_tool_calls: _Optional[bool] = ..., continue_final_message: _Optional[bool] = ..., add_generation_prompt: _Optional[bool] = ..., separate_reasoning: _Optional[bool] = ...) -> None: ...
 
 class ChatMessage(_message.Message):
-    __slots__ = ("role", "content", "name", "parts", "tool_calls", "reasoning_content", "tool_call_id")
+    __slots__ = ("role", "content", "name", "parts", "tool_calls", "reasoning_content", "tool_call_id", "media")
+    class MediaPart(_message.Message):
+        __slots__ = ("input", "after_texts")
+        INPUT_FIELD_NUMBER: _ClassVar[int]
+        AFTER_TEXTS_FIELD_NUMBER: _ClassVar[int]
+        input: _media_pb2.MediaInput
+        after_texts: int
+        def __init__(self, input: _Optional[_Union[_media_pb2.MediaInput, _Mapping]] = ..., after_texts: _Optional[int] = ...) -> None: ...
     ROLE_FIELD_NUMBER: _ClassVar[int]
     CONTENT_FIELD_NUMBER: _ClassVar[int]
     NAME_FIELD_NUMBER: _ClassVar[int]
@@ -208,6 +215,7 @@ class ChatMessage(_message.Message):
     TOOL_CALLS_FIELD_NUMBER: _ClassVar[int]
     REASONING_CONTENT_FIELD_NUMBER: _ClassVar[int]
     TOOL_CALL_ID_FIELD_NUMBER: _ClassVar[int]
+    MEDIA_FIELD_NUMBER: _ClassVar[int]
     role: str
     content: str
     name: str
@@ -215,7 +223,8 @@ class ChatMessage(_message.Message):
     tool_calls: _containers.RepeatedCompositeFieldContainer[ToolCall]
     reasoning_content: str
     tool_call_id: str
-    def __init__(self, role: _Optional[str] = ..., content: _Optional[str] = ..., name: _Optional[str] = ..., parts: _Optional[_Iterable[str]] = ..., tool_calls: _Optional[_Iterable[_Union[ToolCall, _Mapping]]] = ..., reasoning_content: _Optional[str] = ..., tool_call_id: _Optional[str] = ...) -> None: ...
+    media: _containers.RepeatedCompositeFieldContainer[ChatMessage.MediaPart]
+    def __init__(self, role: _Optional[str] = ..., content: _Optional[str] = ..., name: _Optional[str] = ..., parts: _Optional[_Iterable[str]] = ..., tool_calls: _Optional[_Iterable[_Union[ToolCall, _Mapping]]] = ..., reasoning_content: _Optional[str] = ..., tool_call_id: _Optional[str] = ..., media: _Optional[_Iterable[_Union[ChatMessage.MediaPart, _Mapping]]] = ...) -> None: ...
 
 class Tool(_message.Message):
     __slots__ = ("name", "description", "parameters_json", "strict")
@@ -384,7 +393,7 @@ class PromptReport(_message.Message):
     def __init__(self, token_ids: _Optional[_Iterable[int]] = ..., text: _Optional[str] = ..., logprobs: _Optional[_Iterable[_Union[TokenLogprob, _Mapping]]] = ..., first_is_unscored: _Optional[bool] = ..., hidden_states: _Optional[_Union[Matrix, _Mapping]] = ..., text_offsets: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Accepted(_message.Message):
-    __slots__ = ("rid", "model", "seed", "prompt_tokens", "max_new_tokens", "adapter_digest", "weights_id")
+    __slots__ = ("rid", "model", "seed", "prompt_tokens", "max_new_tokens", "adapter_digest", "weights_id", "media_digest")
     RID_FIELD_NUMBER: _ClassVar[int]
     MODEL_FIELD_NUMBER: _ClassVar[int]
     SEED_FIELD_NUMBER: _ClassVar[int]
@@ -392,6 +401,7 @@ class Accepted(_message.Message):
     MAX_NEW_TOKENS_FIELD_NUMBER: _ClassVar[int]
     ADAPTER_DIGEST_FIELD_NUMBER: _ClassVar[int]
     WEIGHTS_ID_FIELD_NUMBER: _ClassVar[int]
+    MEDIA_DIGEST_FIELD_NUMBER: _ClassVar[int]
     rid: str
     model: str
     seed: int
@@ -399,7 +409,8 @@ class Accepted(_message.Message):
     max_new_tokens: int
     adapter_digest: str
     weights_id: str
-    def __init__(self, rid: _Optional[str] = ..., model: _Optional[str] = ..., seed: _Optional[int] = ..., prompt_tokens: _Optional[int] = ..., max_new_tokens: _Optional[int] = ..., adapter_digest: _Optional[str] = ..., weights_id: _Optional[str] = ...) -> None: ...
+    media_digest: str
+    def __init__(self, rid: _Optional[str] = ..., model: _Optional[str] = ..., seed: _Optional[int] = ..., prompt_tokens: _Optional[int] = ..., max_new_tokens: _Optional[int] = ..., adapter_digest: _Optional[str] = ..., weights_id: _Optional[str] = ..., media_digest: _Optional[str] = ...) -> None: ...
 
 class TokenLogprob(_message.Message):
     __slots__ = ("token_id", "logprob", "text", "raw", "top", "listed")
@@ -534,7 +545,7 @@ class GetModelInfoRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class ModelInfo(_message.Message):
-    __slots__ = ("served_model_name", "model_type", "architectures", "is_generation", "context_length", "vocab_size", "hidden_size", "preferred_sampling_params_json", "tool_call_parser", "reasoning_parser", "logit_processors", "weight_version")
+    __slots__ = ("served_model_name", "model_type", "architectures", "is_generation", "context_length", "vocab_size", "hidden_size", "preferred_sampling_params_json", "tool_call_parser", "reasoning_parser", "logit_processors", "weight_version", "media_kinds")
     SERVED_MODEL_NAME_FIELD_NUMBER: _ClassVar[int]
     MODEL_TYPE_FIELD_NUMBER: _ClassVar[int]
     ARCHITECTURES_FIELD_NUMBER: _ClassVar[int]
@@ -547,6 +558,7 @@ class ModelInfo(_message.Message):
     REASONING_PARSER_FIELD_NUMBER: _ClassVar[int]
     LOGIT_PROCESSORS_FIELD_NUMBER: _ClassVar[int]
     WEIGHT_VERSION_FIELD_NUMBER: _ClassVar[int]
+    MEDIA_KINDS_FIELD_NUMBER: _ClassVar[int]
     served_model_name: str
     model_type: str
     architectures: _containers.RepeatedScalarFieldContainer[str]
@@ -559,7 +571,8 @@ class ModelInfo(_message.Message):
     reasoning_parser: str
     logit_processors: _containers.RepeatedScalarFieldContainer[str]
     weight_version: str
-    def __init__(self, served_model_name: _Optional[str] = ..., model_type: _Optional[str] = ..., architectures: _Optional[_Iterable[str]] = ..., is_generation: _Optional[bool] = ..., context_length: _Optional[int] = ..., vocab_size: _Optional[int] = ..., hidden_size: _Optional[int] = ..., preferred_sampling_params_json: _Optional[str] = ..., tool_call_parser: _Optional[str] = ..., reasoning_parser: _Optional[str] = ..., logit_processors: _Optional[_Iterable[str]] = ..., weight_version: _Optional[str] = ...) -> None: ...
+    media_kinds: _containers.RepeatedScalarFieldContainer[_media_pb2.MediaKind]
+    def __init__(self, served_model_name: _Optional[str] = ..., model_type: _Optional[str] = ..., architectures: _Optional[_Iterable[str]] = ..., is_generation: _Optional[bool] = ..., context_length: _Optional[int] = ..., vocab_size: _Optional[int] = ..., hidden_size: _Optional[int] = ..., preferred_sampling_params_json: _Optional[str] = ..., tool_call_parser: _Optional[str] = ..., reasoning_parser: _Optional[str] = ..., logit_processors: _Optional[_Iterable[str]] = ..., weight_version: _Optional[str] = ..., media_kinds: _Optional[_Iterable[_Union[_media_pb2.MediaKind, str]]] = ...) -> None: ...
 
 class TokenizeRequest(_message.Message):
     __slots__ = ("model", "text", "chat", "add_special_tokens")

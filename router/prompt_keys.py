@@ -4,7 +4,7 @@ from array import array
 
 import numpy as np
 
-from baton.cluster.page_keys import extend_keys, model_of
+from baton.cluster.page_keys import extend_keys, media_marks, model_of
 from baton.proto.node_pb2 import POOLING_FIRST, POOLING_MEAN, Job
 
 # A short key is the first of a digest's 64-bit words.
@@ -40,7 +40,8 @@ class PromptKeys:
             keys, known = self._last, len(self._last)
             first = len(self._short) - known
             tokens = array("i", np.asarray(self._job.tokens, np.uint32)[first * page_size :].tobytes())
-            extend_keys(keys, tokens, self._job.cache_namespace, page_size, page_count - first, model)
+            marks = media_marks(self._job, page_size, first)
+            extend_keys(keys, tokens, self._job.cache_namespace, page_size, page_count - first, model, marks)
             self._short += array("Q", b"".join(keys[known:]))[::WORDS_PER_KEY]
             self._last = keys[-1:]
         return self._short
