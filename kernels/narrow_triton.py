@@ -80,7 +80,10 @@ def _widened(values: tl.tensor, scale: tl.tensor, PLANE: tl.constexpr, dtype: tl
             )  # fmt: skip
         zero = (scale >> 16).to(tl.int16).to(dtype, bitcast=True)
         return (bits.to(dtype, bitcast=True) - zero) * scale.to(tl.int16).to(dtype, bitcast=True)
-    else:  # noqa: RET505
+    elif values.dtype == tl.int8:  # noqa: RET505
+        # The same trick in float32, since the instruction that converts a byte is slow.
+        return (((values.to(tl.int32) + 0x4B400000).to(tl.float32, bitcast=True) - (3 << 22)) * scale).to(dtype)
+    else:
         return (values.to(tl.float32) * scale).to(dtype)
 
 
@@ -143,7 +146,7 @@ def _widen(
 def choose_tile(rows: int, outputs: int, exact: bool) -> Tile:
     if rows <= 8:
         return Tile(8, 32, 1, 2, 4) if exact else Tile(8, 16, 4, 4, 3)
-    return Tile(32 if rows <= 32 else 64, 32, 1, 4, 3)
+    return Tile(32 if rows <= 32 else 64, 64, 1, 4, 3)
 
 
 def _sizes(weight: Packed) -> tuple[int, ...]:
