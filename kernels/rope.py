@@ -1,8 +1,8 @@
 """Rotary embedding, fused with the write of keys and values into their pages."""
 
 import math
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -18,6 +18,20 @@ _REQUIRED_KEYS = {
     "yarn": ("rope_theta", "factor", "original_max_position_embeddings"),
 }
 _OPTIONAL_KEYS = {"yarn": ("attention_factor", "beta_fast", "beta_slow", "mscale", "mscale_all_dim", "truncate")}
+
+
+class Axes(NamedTuple):
+    """M-RoPE: each pair of a head's dimensions turns by the token's place in time, in height or in width."""
+
+    shifts: Tensor  # int32 [tokens, 3]: each of these places, less the token's position
+    of_pair: Tensor  # int32 [pairs]
+
+
+def pair_axes(sections: Sequence[int], interleaved: bool) -> tuple[int, ...]:
+    """`sections` counts each axis's pairs. They lie end to end, or take turns until those of space have run out."""
+    if interleaved:
+        return tuple(pair % 3 if pair // 3 < sections[pair % 3] else 0 for pair in range(sum(sections)))
+    return tuple(axis for axis, pairs in enumerate(sections) for _ in range(pairs))
 
 
 def rope_table(
@@ -105,6 +119,7 @@ def rope_and_store(
     q_norm: Tensor | None = None,
     k_norm: Tensor | None = None,
     eps: float = 0.0,
+    axes: Axes | None = None,
 ) -> None:
     """Rotates q in place, and writes rotated k and plain v to their slots in `cache`. Slot -1 writes nothing.
 
@@ -116,13 +131,21 @@ def rope_and_store(
     _check_shapes(q, k, v, positions, slots, table, cache)
     if any(weight is not None and weight.shape != q.shape[2:] for weight in (q_norm, k_norm)):
         raise ValueError("q_norm and k_norm must be [head_dim]")
+    if axes and (axes.shifts.shape, axes.shifts.stride(), len(axes.of_pair)) != (
+        (len(q), 3),
+        (3, 1),
+        table.shape[1] // 2,
+    ):
+        raise ValueError("axes must hold three contiguous shifts for each token, and an axis for each pair")
     if q.is_cuda:
         from baton.kernels import rope_triton
 
-        rope_triton.rope_and_store(
-            q, k, v, positions, slots, table, cache, interleaved=interleaved, q_norm=q_norm, k_norm=k_norm, eps=eps
-        )
+        tensors = q, k, v, positions, slots, table, cache
+        rope_triton.rope_and_store(*tensors, interleaved=interleaved, q_norm=q_norm, k_norm=k_norm, eps=eps, axes=axes)
         return
+    if axes:  # each token gets a row of its own
+        places = (positions[:, None] + axes.shifts).index_select(1, axes.of_pair.repeat(2))
+        table, positions = table.gather(0, places.long()), torch.arange(len(q), dtype=torch.int32)
     if cache.dtype == table.dtype == torch.float32 and positions.dtype == slots.dtype == torch.int32:
         from baton.kernels import rows_cpu
 

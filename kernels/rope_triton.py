@@ -1,4 +1,4 @@
-"""Rotary embedding and the KV write on a GPU.
+"""Rotary embedding, on one axis or on three, and the KV write on a GPU.
 
 A program is one warp, and takes a few heads of one token's q, k or v. At batch 1 all of them run side by side, and a
 lone warp has read its heads before it overwrites any.
@@ -42,7 +42,7 @@ def _rotate(
     source: tl.tensor,  # [heads, 1], like `target` and `live`
     target: tl.tensor,
     live: tl.tensor,
-    cos_sin: tl.tensor,
+    cos_sin: tl.tensor,  # the table's row: one for all pairs, or [1, pairs]
     norm: tl.tensor | None,
     eps: float,
     HEAD_DIM: tl.constexpr,
@@ -71,6 +71,14 @@ def _rotate(
         tl.store(target + dims, _load_part(source, dims, still, norm, scale), still)
 
 
+@triton.jit
+def _pair_shifts(shifts: tl.tensor, pair_axes: tl.tensor, PAIRS: tl.constexpr, DIM_BLOCK: tl.constexpr) -> tl.tensor:
+    """All three shifts are read beside the axes, so that no load waits for another."""
+    pairs = tl.arange(0, DIM_BLOCK // 2)[None, :]
+    axes = tl.load(pair_axes + pairs, pairs < PAIRS, 0)
+    return tl.where(axes == 0, tl.load(shifts), tl.where(axes == 1, tl.load(shifts + 1), tl.load(shifts + 2)))
+
+
 @triton.jit(do_not_specialize_on_alignment=["positions", "slots"])
 def _rope_and_store(
     q: tl.tensor,
@@ -82,6 +90,8 @@ def _rope_and_store(
     cache: tl.tensor,
     q_norm: tl.tensor | None,
     k_norm: tl.tensor | None,
+    shifts: tl.tensor | None,
+    pair_axes: tl.tensor | None,
     eps: float,
     q_strides: tl.tuple,
     k_strides: tl.tuple,
@@ -101,7 +111,13 @@ def _rope_and_store(
         gdc_launch_dependents()
     q_blocks: tl.constexpr = (HEADS + HEAD_BLOCK - 1) // HEAD_BLOCK
     token, block = tl.program_id(0).to(tl.int64), tl.program_id(1)
-    cos_sin = table + tl.load(positions + token).to(tl.int64) * 2 * PAIRS
+    position = tl.load(positions + token)
+    if shifts is None:
+        cos_sin = table + position.to(tl.int64) * 2 * PAIRS
+    else:
+        cos_sin = (
+            table + (position + _pair_shifts(shifts + 3 * token, pair_axes, PAIRS, DIM_BLOCK)).to(tl.int64) * 2 * PAIRS
+        )
     slot = tl.load(slots + token).to(tl.int64)
     if block < q_blocks:
         heads = block * HEAD_BLOCK + tl.arange(0, HEAD_BLOCK)[:, None]
@@ -134,12 +150,13 @@ def rope_and_store(
     q_norm: Tensor | None = None,
     k_norm: Tensor | None = None,
     eps: float = 0.0,
+    axes: tuple[Tensor, Tensor] | None = None,
 ) -> None:
     (tokens, heads, head_dim), kv_heads = q.shape, k.shape[1]
     blocks = triton.cdiv(heads, HEAD_BLOCK) + 2 * triton.cdiv(kv_heads, HEAD_BLOCK)
     early = launches_early(q)
     _rope_and_store[tokens, blocks](
-        *(q, k, v, positions, slots, table, cache, q_norm, k_norm, eps),
+        *(q, k, v, positions, slots, table, cache, q_norm, k_norm, *(axes or (None, None)), eps),
         *(x.stride()[:2] for x in (q, k, v)),
         HEADS=heads,
         KV_HEADS=kv_heads,

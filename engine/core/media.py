@@ -1,0 +1,36 @@
+"""What the scheduler and the node know of images and audio."""
+
+from typing import TYPE_CHECKING, Any, Protocol
+
+if TYPE_CHECKING:
+    from baton.engine.core.sequence import Sequence
+
+
+class SequenceMedia(Protocol):
+    def ready(self, start: int) -> bool:
+        """Whether all the embeddings from position `start` on are there. Encoding begins for any that are not."""
+
+    def take(self, start: int, end: int, first_row: int) -> list[tuple[int, Any]]:
+        """The embeddings among these positions, each with its row. They are forgotten once `end` has passed them."""
+
+
+class Encoders(Protocol):
+    @property
+    def busy(self) -> bool:
+        """Whether an encoder may be reading the weights."""
+
+    def new(self, sequence: "Sequence") -> SequenceMedia:
+        """Raises ValueError if the job's media cannot be served."""
+
+    def take_failed(self) -> list[tuple["Sequence", str]]:
+        """Those that will never be ready, and why."""
+
+
+class NoEncoders:
+    busy = False
+
+    def new(self, sequence: "Sequence") -> SequenceMedia:
+        raise ValueError("this model takes no images or audio")
+
+    def take_failed(self) -> list[tuple["Sequence", str]]:
+        return []
