@@ -6,6 +6,7 @@ where a kernel would take turns with the model's.
 """
 
 import ctypes
+import math
 from collections.abc import Sequence
 from functools import cached_property
 from itertools import pairwise
@@ -14,7 +15,7 @@ import torch
 
 from baton.bootstrap.cuda_ipc import CudaCopies
 from baton.bootstrap.transport import Copier
-from baton.kernels.pages import gather_pages, scatter_pages
+from baton.kernels.pages import SpreadPool, gather_pages, scatter_pages
 
 # With shorter runs than this, one kernel costs less than a copy for each.
 LEAST_RUN_BYTES = 32 << 10
@@ -52,14 +53,14 @@ class Staging:
             return
         with self._copier.copying():
             block = gather_pages(self._pool[layers], self._copier.indices(pages))
-            self._block(layers, pages).copy_(block, non_blocking=True)
+            _block_in(self.buffer, self._pool, layers, pages).copy_(block, non_blocking=True)
 
     def scatter(self, layers: slice, pages: Sequence[int]) -> None:
         if runs := self._runs(layers, pages):
             self._copy(runs)
             return
         with self._copier.copying():
-            block = self._block(layers, pages).to(self._pool.device, non_blocking=True)
+            block = _block_in(self.buffer, self._pool, layers, pages).to(self._pool.device, non_blocking=True)
             scatter_pages(self._pool[layers], self._copier.indices(pages), block)
 
     def _runs(self, layers: slice, pages: Sequence[int]) -> list[tuple[int, int, int]]:
@@ -89,6 +90,23 @@ class Staging:
             for move in moves:
                 ctypes.memmove(*move)
 
-    def _block(self, layers: slice, pages: Sequence[int]) -> torch.Tensor:
-        shape = (layers.stop - layers.start, len(pages), *self._pool.shape[2:])
-        return self.buffer[: shape[0] * shape[1] * self.layer_page_bytes].view(self._pool.dtype).view(shape)
+
+class SpreadStaging:
+    """The same for a pool that is spread over ranks."""
+
+    def __init__(self, pool: SpreadPool, size_bytes: int) -> None:
+        self._pool = pool
+        self._buffer = torch.empty(size_bytes, dtype=torch.uint8)
+        self.layer_page_bytes = pool.layout[0, 0].nbytes
+        self.bytes = self._buffer.numpy().data
+
+    def gather(self, layers: slice, pages: Sequence[int]) -> None:
+        self._pool.gather(layers, pages, _block_in(self._buffer, self._pool.layout, layers, pages))
+
+    def scatter(self, layers: slice, pages: Sequence[int]) -> None:
+        self._pool.scatter(layers, pages, _block_in(self._buffer, self._pool.layout, layers, pages))
+
+
+def _block_in(buffer: torch.Tensor, pool: torch.Tensor, layers: slice, pages: Sequence[int]) -> torch.Tensor:
+    shape = (layers.stop - layers.start, len(pages), *pool.shape[2:])
+    return buffer[: math.prod(shape) * pool.dtype.itemsize].view(pool.dtype).view(shape)

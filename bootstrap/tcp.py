@@ -9,7 +9,8 @@ from xxhash import xxh3_64_intdigest
 from baton.bootstrap.connection import Connection
 from baton.bootstrap.leases import Leases, lease_holds
 from baton.bootstrap.room import LeaseEnded, TransferError, layers_of
-from baton.bootstrap.staging import Staging
+from baton.bootstrap.staging import SpreadStaging, Staging
+from baton.kernels.pages import SpreadPool
 from baton.proto.bootstrap_pb2 import Pages, Welcome
 
 # The most that a receiver takes in one frame.
@@ -25,28 +26,35 @@ GPU_LANES = 6
 class TcpTransport:
     name = "tcp"
 
-    def __init__(self, pool: torch.Tensor, leases: Leases) -> None:
+    def __init__(self, pool: torch.Tensor | SpreadPool, leases: Leases) -> None:
         self._pool = pool
         self._leases = leases
-        self.lanes = GPU_LANES if pool.is_cuda else 1
-        self.block_pages = max(1, SENT_BLOCK_BYTES // pool[:, 0].nbytes)
-        self.early_layer_pages = (GPU_EARLY_BYTES if pool.is_cuda else CPU_EARLY_BYTES) // pool[0, 0].nbytes
+        whole, on_gpu = (pool, pool.is_cuda) if isinstance(pool, torch.Tensor) else (pool.layout, pool.on_gpu)
+        self._layers, self._page_bytes = len(whole), whole[:, 0].nbytes
+        self.lanes = GPU_LANES if on_gpu else 1
+        self.block_pages = max(1, SENT_BLOCK_BYTES // self._page_bytes)
+        self.early_layer_pages = (GPU_EARLY_BYTES if on_gpu else CPU_EARLY_BYTES) // whole[0, 0].nbytes
 
     def packer(self) -> "_Lane":
-        return _Lane(self._pool, self._leases, self.block_pages)
+        return self._lane(self.block_pages)
 
     def unpacker(self, welcome: Welcome) -> "_Lane":
-        return _Lane(self._pool, self._leases, max(1, BLOCK_BYTES // self._pool[:, 0].nbytes))
+        return self._lane(max(1, BLOCK_BYTES // self._page_bytes))
+
+    def _lane(self, block_pages: int) -> "_Lane":
+        pool, size_bytes = self._pool, block_pages * self._page_bytes
+        staging = Staging(pool, size_bytes) if isinstance(pool, torch.Tensor) else SpreadStaging(pool, size_bytes)
+        return _Lane(staging, self._layers, self._leases)
 
 
 class _Lane:
     """One connection's end."""
 
-    def __init__(self, pool: torch.Tensor, leases: Leases, block_pages: int) -> None:
-        self._layers = len(pool)
+    def __init__(self, staging: Staging | SpreadStaging, layers: int, leases: Leases) -> None:
+        self._layers = layers
         self._leases = leases
-        self._staging = Staging(pool, block_pages * pool[:, 0].nbytes)
-        self._bytes = self._staging.bytes
+        self._staging = staging
+        self._bytes = staging.bytes
 
     def open(self, connection: Connection) -> None:
         """The ends have nothing to agree on."""

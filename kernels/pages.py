@@ -4,8 +4,28 @@ A pool is [layers, pages, ...] or a slice of its layers, and a block is a pool t
 Page ids are int32 tensors on the pool's device. The caller keeps them inside the pool, and names no target page twice.
 """
 
+from collections.abc import Sequence
+from typing import Protocol
+
 import torch
 from torch import Tensor
+
+
+class SpreadPool(Protocol):
+    """A pool of which each of a node's ranks holds a piece. Any thread may move its pages, whole, through host memory.
+
+    A move has finished when it returns. It raises `ConnectionError` if a rank is gone.
+    """
+
+    # The shape and dtype that the pool would have on one rank. It has no memory.
+    layout: Tensor
+    on_gpu: bool
+
+    def gather(self, layers: slice, pages: Sequence[int], block: Tensor) -> None:
+        """`block[:] = pool[layers, pages]`"""
+
+    def scatter(self, layers: slice, pages: Sequence[int], block: Tensor) -> None:
+        """`pool[layers, pages] = block`"""
 
 
 def gather_pages(pool: Tensor, page_ids: Tensor) -> Tensor:

@@ -21,13 +21,15 @@ class Sender:
         self, scheduler: Scheduler, leases: Leases, refusal: Callable[[Sequence], Failure | None], layers: int = 0
     ) -> None:
         self.rooms: dict[int, Room] = {}
+        # False where the runner cannot tell that a layer is in the pool, as when other ranks hold some of it.
+        self.by_layer = layers > 0
         self._scheduler = scheduler
         self._pool = scheduler.pool
         self._leases = leases
         self._lease_of: dict[int, int] = {}
         self._refusal = refusal
         self._layers = layers
-        self._by_layer: set[int] = set()
+        self._layered_rooms: set[int] = set()
 
     def admit(self, link: Link, join: Join, now: float) -> None:
         job = join.job
@@ -42,8 +44,8 @@ class Sender:
             return
         self.rooms[job.attempt] = Room(job, link, range(join.first_page, self._pool.pages_for(len(job.tokens))), now)
         self._lease_of[job.attempt] = self._leases.grant()
-        if join.by_layer and self._layers:
-            self._by_layer.add(job.attempt)
+        if join.by_layer and self.by_layer:
+            self._layered_rooms.add(job.attempt)
         self._scheduler.submit(sequence)
 
     def serves(self, sequence: Sequence) -> bool:
@@ -54,9 +56,13 @@ class Sender:
     def offer_layers(self, spans: list[Span], now: float) -> Callable[[int], None] | None:
         """Before a step runs: lends the pages that it will complete. The result is the plan's `stored`."""
         shipments = []
-        for span in spans if self._by_layer else ():
+        for span in spans if self._layered_rooms else ():
             attempt = span.sequence.attempt
-            if attempt in self._by_layer and self.serves(span.sequence) and (pages := self._lend(span)).source_pages:
+            if (
+                attempt in self._layered_rooms
+                and self.serves(span.sequence)
+                and (pages := self._lend(span)).source_pages
+            ):
                 room = self.rooms[attempt]
                 room.renew(now)
                 shipments.append(Shipment(room.link, attempt, pages, self._layers, self._leases))
@@ -71,7 +77,7 @@ class Sender:
         """After a step has run: sends the pages that it completed, unless they have left by layer."""
         sequence = span.sequence
         room = self.rooms[sequence.attempt]
-        if sequence.attempt in self._by_layer or (span.samples and sequence.finish_reason()):
+        if sequence.attempt in self._layered_rooms or (span.samples and sequence.finish_reason()):
             return
         for block in blocks(self._lend(span), room.link.block_pages):
             self._send(room, RoomFrame(attempt=sequence.attempt, pages=block), now)
@@ -91,7 +97,7 @@ class Sender:
         """The one release, safe to call twice. With a cause, the receiver is told, and passes it on to the router."""
         if room := self.rooms.pop(attempt, None):
             self._leases.revoke(self._lease_of.pop(attempt))
-            self._by_layer.discard(attempt)
+            self._layered_rooms.discard(attempt)
             self._pool.release(room.held_pages)
             self._scheduler.end(attempt)
             if cause:

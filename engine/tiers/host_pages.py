@@ -12,7 +12,7 @@ from itertools import pairwise
 import numpy as np
 import torch
 
-from baton.kernels.pages import gather_pages, scatter_pages
+from baton.kernels.pages import SpreadPool, gather_pages, scatter_pages
 
 # On a GPU, pages are reordered in blocks of this size.
 BLOCK_BYTES = 32 << 20
@@ -76,9 +76,52 @@ class HostPages:
         ids = torch.tensor([page for _, page in pairs], dtype=torch.int32, device=self._pool.device)
         for first in range(0, len(pairs), self._block_pages):
             own = [slot for slot, _ in pairs[first : first + self._block_pages]]
-            starts = [index for index, slot in enumerate(own) if not index or slot != own[index - 1] + 1]
-            runs = [(slice(a, b), slice(own[a], own[a] + b - a)) for a, b in pairwise([*starts, len(own)])]
-            yield ids[first : first + len(own)], runs
+            yield ids[first : first + len(own)], _adjacent(own)
+
+
+class SpreadHostPages:
+    """The same for a pool that is spread over ranks. Its pages are whole here, so any layout can read them."""
+
+    def __init__(self, pool: SpreadPool, slots: int) -> None:
+        self._pool = pool
+        page = pool.layout[:, 0]
+        self._layers, self._page_bytes = slice(0, len(page)), page.nbytes
+        self._block_pages = max(1, BLOCK_BYTES // page.nbytes)
+        memory = mmap.mmap(-1, slots * page.nbytes, flags=mmap.MAP_PRIVATE)
+        self._bytes = memoryview(memory)
+        self._slots = torch.frombuffer(memory, dtype=page.dtype).view(slots, *page.shape)
+
+    def stream(self) -> None:
+        """Each rank copies on a stream of its own."""
+
+    def page(self, slot: int) -> memoryview:
+        return self._bytes[slot * self._page_bytes : (slot + 1) * self._page_bytes]
+
+    def copy_down(self, pages: Sequence[int], slots: Sequence[int], stream: torch.cuda.Stream | None) -> None:
+        for run, block in self._runs(pages, slots):
+            self._pool.gather(self._layers, run, block)
+
+    def copy_up(self, slots: Sequence[int], pages: Sequence[int], stream: torch.cuda.Stream | None) -> None:
+        for run, block in self._runs(pages, slots):
+            self._pool.scatter(self._layers, run, block)
+
+    def _runs(self, pages: Sequence[int], slots: Sequence[int]) -> Iterator[tuple[list[int], torch.Tensor]]:
+        """The pages of each run of adjacent slots, and those slots seen as a block."""
+        pairs = sorted(zip(slots, pages, strict=True))
+        for first in range(0, len(pairs), self._block_pages):
+            own = pairs[first : first + self._block_pages]
+            for in_block, in_host in _adjacent([slot for slot, _ in own]):
+                yield [page for _, page in own[in_block]], self._slots[in_host].transpose(0, 1)
+
+
+def host_pages_for(pool: torch.Tensor | SpreadPool, slots: int) -> HostPages | SpreadHostPages:
+    return HostPages(pool, slots) if isinstance(pool, torch.Tensor) else SpreadHostPages(pool, slots)
+
+
+def _adjacent(slots: list[int]) -> list[tuple[slice, slice]]:
+    """Where each run of adjacent slots lies in the list and in host memory."""
+    starts = [index for index, slot in enumerate(slots) if not index or slot != slots[index - 1] + 1]
+    return [(slice(a, b), slice(slots[a], slots[a] + b - a)) for a, b in pairwise([*starts, len(slots)])]
 
 
 def _wait() -> None:

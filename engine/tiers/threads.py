@@ -9,9 +9,10 @@ from typing import Any, TypeVar
 
 import torch
 
-from baton.engine.tiers.host_pages import HostPages
+from baton.engine.tiers.host_pages import HostPages, SpreadHostPages, host_pages_for
 from baton.engine.tiers.store import Miss, Store, Use
 from baton.engine.tiers.store_read import StoreRead
+from baton.kernels.pages import SpreadPool
 
 BATCH_BYTES = 16 << 20
 MOST_BATCH_PAGES = 64
@@ -32,7 +33,7 @@ class _Lane:
 
 
 class CopyThreads:
-    def __init__(self, host: HostPages, wake: Callable[[], None]) -> None:
+    def __init__(self, host: HostPages | SpreadHostPages, wake: Callable[[], None]) -> None:
         self._host = host
         self._down, self._down_stream = _Lane("copy-down", wake), host.stream()
         self._up, self._up_stream = _Lane("copy-up", wake), host.stream()
@@ -51,14 +52,19 @@ class CopyThreads:
 
 class StoreThreads:
     def __init__(
-        self, store: Store, pool: torch.Tensor, host: HostPages, readers: int, wake: Callable[[], None]
+        self,
+        store: Store,
+        pool: torch.Tensor | SpreadPool,
+        host: HostPages | SpreadHostPages,
+        readers: int,
+        wake: Callable[[], None],
     ) -> None:
-        self.batch_pages = min(max(1, BATCH_BYTES // pool[:, 0].nbytes), MOST_BATCH_PAGES)
+        self.batch_pages = min(max(1, BATCH_BYTES // host.page(0).nbytes), MOST_BATCH_PAGES)
         self.readers = readers
         self._store = store
         self._host = host
         self._writer, self._readers = _Lane("store-write", wake), _Lane("store-read", wake, readers)
-        self._staging = HostPages(pool, readers * self.batch_pages)
+        self._staging = host_pages_for(pool, readers * self.batch_pages)
         # For each reader: where its slots start, and its stream.
         self._desks: SimpleQueue[tuple[int, torch.cuda.Stream | None]] = SimpleQueue()
         for reader in range(readers):

@@ -6,7 +6,7 @@ from array import array
 
 import torch
 
-from baton.bootstrap.choice import choose_transports
+from baton.bootstrap.choice import choose_transports, shares_pool
 from baton.bootstrap.greeter import Greeter
 from baton.bootstrap.service import Bootstrap
 from baton.bootstrap.shared_memory import NodeMemory
@@ -14,6 +14,7 @@ from baton.cluster.settings import Settings
 from baton.proto.bootstrap_pb2 import Join, Pages, RoomFrame
 from baton.proto.cluster_pb2 import Fingerprint
 from baton.proto.node_pb2 import Peer
+from tests.engine.pieces import Ranks
 
 ATTEMPT = 7
 
@@ -30,14 +31,21 @@ class Side:
         weights="",
         export=None,
         tls=None,
+        layers=3,
+        page_shape=(2, 2, 16, 32),
+        ranks=None,
     ):
-        memory = self.memory = NodeMemory(shared=transport in ("auto", "ipc"))
+        """With `ranks`, sizes for tensor and pipeline parallelism, `pool` is only what the ranks start from."""
+        tp_size, pp_size = ranks or (1, 1)
+        settings = Settings(transport=transport, tp_size=tp_size, pp_size=pp_size)
+        memory = self.memory = NodeMemory(shared=shares_pool(settings))
         self.leases = memory.leases
-        self.pool = memory.allocate_pool((3, pages, 2, 2, 16, 32), pool_dtype, torch.device("cpu"))
+        self.pool = memory.allocate_pool((layers, pages, *page_shape), pool_dtype, torch.device("cpu"))
         self.pool.copy_(torch.randn(self.pool.shape))
         self._events = queue.SimpleQueue()
-        self.make_transports = choose_transports(Settings(transport=transport))
-        self.transports = self.make_transports(self.pool, self.leases)
+        self.make_transports = choose_transports(settings)
+        self.ranks = Ranks(self.pool, tp_size, pp_size) if tp_size * pp_size > 1 else None
+        self.transports = self.make_transports(self.ranks.spread if self.ranks else self.pool, self.leases)
         self.bootstrap = Bootstrap(
             Greeter(name, Fingerprint(dtype=dtype, weights=weights), secret, tls),
             self.transports,
