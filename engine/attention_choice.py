@@ -31,14 +31,14 @@ def attention_libraries(
         if name == "auto":
             continue
         flag = "--attention-backend" if name == settings.attention_backend else f"--{phase}-attention-backend"
-        if obstacle := _obstacle(name, device, geometry.exact, windowed):
+        if obstacle := _obstacle(name, device, geometry, windowed):
             raise StartError(f"cannot use {flag} {name}: {obstacle}")
         if name == "flashinfer":
             from baton.kernels.attention_flashinfer import FlashInfer
 
             pages = settings.max_running_requests * -(-context_length // geometry.page_size)
             libraries.append(FlashInfer(geometry, device, phase == "prefill", pages))
-    if backends["prefill"] == "auto" and device.type == "cuda" and not windowed:
+    if backends["prefill"] == "auto" and device.type == "cuda" and not windowed and not geometry.latent:
         from baton.kernels import attention_cudnn
 
         if attention_cudnn.suits(geometry, device):
@@ -46,12 +46,14 @@ def attention_libraries(
     return libraries
 
 
-def _obstacle(name: str, device: torch.device, exact: bool, windowed: bool) -> str | None:
+def _obstacle(name: str, device: torch.device, geometry: Geometry, windowed: bool) -> str | None:
     if device.type != "cuda":
         return "it needs a GPU, and this node computes on the CPU"
     if name == "triton":
         return None
-    if exact:
+    if geometry.latent:
+        return "only the Triton kernels serve latent attention"
+    if geometry.exact:
         return "only the Triton kernels keep --deterministic"
     if windowed:
         return "only the Triton kernels serve a sliding window that is shorter than --context-length"

@@ -3,6 +3,7 @@
 import torch
 
 from baton.kernels import attention_cpu
+from baton.kernels.attention_work import GpuWork
 from baton.kernels.batch import Batch
 
 NO_WINDOW = 1 << 30
@@ -39,6 +40,7 @@ def attention(
         return attention_cpu.attend(q, cache, geometry, batch.work, scale, window)
     from baton.kernels import attention_triton
 
+    assert isinstance(batch.work, GpuWork)
     out = attention_triton.attend(q, cache, geometry, batch.work, scale, window)
     for share in batch.shares:
         out = share.attend(q, cache, out, scale)

@@ -6,7 +6,7 @@ exact batches do not come here.
 
 import numpy as np
 
-from baton.kernels.attention_rows_cpu import locate, weight
+from baton.kernels.attention_rows_cpu import key_to_value, locate, weight
 from baton.kernels.threads_cpu import parallel
 from baton.kernels.vectors_cpu import LANES, Array, fill, inlined, kernel, load, maximum, multiply_add, repeat, store
 
@@ -61,7 +61,7 @@ def _weigh(scores: Array, keys: int, best: Array, total: Array) -> None:
 @inlined
 def _mix(weights: Array, keys: int, cache: Array, places: Array, sums: Array) -> None:
     """sums is [head_dim, LANES]."""
-    values = cache.shape[2] * cache.shape[3] * cache.shape[4]  # from a key to its value
+    values = key_to_value(cache)
     for i in range(0, len(sums), 4):
         a = b = c = d = fill(0)
         for key in range(keys):

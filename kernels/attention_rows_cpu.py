@@ -28,15 +28,22 @@ KEYS_AHEAD = 8
 @inlined
 def locate(pages: Array, first: int, keys: int, kv_head: int, cache: Array) -> Array:
     """Where each key starts in the cache. Padding repeats the last key, since unwritten positions may hold NaN."""
-    _, _, kv_heads, page_size, head_dim = cache.shape
+    _, sides, kv_heads, page_size, head_dim = cache.shape
     places = np.empty(keys + 3 + KEYS_AHEAD, np.intp)
     page, offset = first // page_size, first % page_size
     for key in range(keys):
-        places[key] = ((pages[np.uintp(page)] * 2 * kv_heads + kv_head) * page_size + offset) * head_dim
+        places[key] = ((pages[np.uintp(page)] * sides * kv_heads + kv_head) * page_size + offset) * head_dim
         page, offset = (page + 1, 0) if offset + 1 == page_size else (page, offset + 1)
     for key in range(keys, len(places)):
         places[key] = places[keys - 1]
     return places
+
+
+@inlined
+def key_to_value(cache: Array) -> int:
+    """A latent page has one side, whose keys are also the values."""
+    _, sides, kv_heads, page_size, head_dim = cache.shape
+    return (sides - 1) * kv_heads * page_size * head_dim
 
 
 @inlined
@@ -100,8 +107,7 @@ def _softmax(scores: Array, keys: int, scale: np.float32) -> None:
 @inlined
 def _mix(weights: Array, cache: Array, places: Array, out: Array) -> None:
     heads, keys = weights.shape
-    _, _, kv_heads, page_size, head_dim = cache.shape
-    values = kv_heads * page_size * head_dim  # from a key to its value
+    head_dim, values = cache.shape[4], key_to_value(cache)
     for key in range(0, keys, 4):
         at = places[key:]
         first, second, third, fourth = at[0] + values, at[1] + values, at[2] + values, at[3] + values

@@ -49,11 +49,13 @@ class Geometry:
     dtype: torch.dtype
     exact: bool
     fp8_cache: bool = False
+    # A position is one vector of `head_dim`, which is every head's key and value.
+    latent: bool = False
 
     def __post_init__(self) -> None:
         if not 0 < self.kv_heads <= self.heads or self.heads % self.kv_heads or self.group > 128:
             raise ValueError(f"{self.heads} heads must be 1 to 128 times the {self.kv_heads} key-value heads")
-        if not 1 <= self.head_dim <= 256:
+        if not self.latent and not 1 <= self.head_dim <= 256:
             raise ValueError(f"head_dim must be from 1 to 256, not {self.head_dim}")
         if not 1 <= self.page_size <= 256:
             raise ValueError(f"page_size must be from 1 to 256, not {self.page_size}")
@@ -140,6 +142,8 @@ def segment_bounds(context_length: int) -> Ints:
 
 
 class WorkPlanner:
+    _least_split_tokens = LEAST_SPLIT_TOKENS
+
     def __init__(self, geometry: Geometry, context_length: int, processors: int, shared_bytes: int) -> None:
         self._geometry = geometry
         self._split_tile, self._block_tile = choose_tiles(geometry, shared_bytes)
@@ -190,7 +194,7 @@ class WorkPlanner:
         else:
             # The full splits all start at once and end together, while the rests pass through the other places.
             tiles = int(((ends + (keys - 1)) // keys).sum())
-            tokens = max(LEAST_SPLIT_TOKENS, -(-tiles // self._resident_splits) * keys)
+            tokens = max(self._least_split_tokens, -(-tiles // self._resident_splits) * keys)
         return -(-np.maximum(tokens, -(-ends // MOST_SPLITS)) // keys) * keys
 
     def _cut(self, ends: Ints) -> tuple[Ints, Ints, Ints, Ints]:

@@ -14,6 +14,7 @@ import torch
 
 from baton.kernels.attention_cpu import CpuWork
 from baton.kernels.attention_work import MOST_PADDED_CHUNKS, Geometry, GpuWork, Ints, Spans, WorkPlanner, ranks
+from baton.kernels.latent_work import LatentPlanner, LatentWork
 from baton.kernels.lora import LoraWork
 
 MAX_EXTRA_PER_ROW = 8
@@ -52,7 +53,7 @@ class Batch:
     slots: torch.Tensor  # int32 [rows]; -1 in a padding row
     extra: torch.Tensor  # int32; the caller's own values
     geometry: Geometry
-    work: CpuWork | GpuWork
+    work: CpuWork | GpuWork | LatentWork
     shares: tuple[Share, ...] = ()
     # None if no row has an adapter.
     lora: LoraWork | None = None
@@ -78,9 +79,10 @@ class BatchBuilder:
         graph_tokens: int = 0,
         exact: bool = False,
         fp8_cache: bool = False,
+        latent: bool = False,
         libraries: Sequence[Library] = (),
     ) -> None:
-        self._geometry = Geometry(heads, kv_heads, head_dim, page_size, dtype, exact, fp8_cache)
+        self._geometry = Geometry(heads, kv_heads, head_dim, page_size, dtype, exact, fp8_cache, latent)
         self.dtype = dtype
         self._libraries = libraries
         self._device = device
@@ -98,7 +100,8 @@ class BatchBuilder:
             return None
         gpu = torch.cuda.get_device_properties(self._device)
         shared_bytes = gpu.shared_memory_per_block_optin  # type: ignore[attr-defined]
-        return WorkPlanner(self._geometry, self._context_length, gpu.multi_processor_count, shared_bytes)
+        planner = LatentPlanner if self._geometry.latent else WorkPlanner
+        return planner(self._geometry, self._context_length, gpu.multi_processor_count, shared_bytes)
 
     def build(self, spans: Sequence[Span], extra: Sequence[int] = (), pad_to: int = 0, mixed: bool = False) -> Batch:
         """Starts the copy on the current stream and returns at once. `extra` (token ids, say) rides along in it.
@@ -127,9 +130,17 @@ class BatchBuilder:
         for library in self._libraries:
             share, flat = library.take(flat, pad_to)
             shares += () if share is None else (share,)
-        plan = self._planner.plan(flat, 0 if shares else min(pad_to, self._graph_rows), pad_to if mixed else 0)
-        tensors = self._send([*sections, plan.arrivals, plan.words], fixed=pad_to > 0)
-        return Batch(tensors[0], tensors[1], tensors[2], self._geometry, GpuWork(plan, tensors[3], tensors[4]), shares)
+        room = 0 if shares else min(pad_to, self._graph_rows), pad_to if mixed else 0
+        work: GpuWork | LatentWork
+        if isinstance(self._planner, LatentPlanner):
+            latent_plan = self._planner.plan_latent(flat, *room)
+            tensors = self._send([*sections, *latent_plan.sections], fixed=pad_to > 0)
+            work = LatentWork(latent_plan, *tensors[len(sections) :])
+        else:
+            plan = self._planner.plan(flat, *room)
+            tensors = self._send([*sections, plan.arrivals, plan.words], fixed=pad_to > 0)
+            work = GpuWork(plan, *tensors[len(sections) :])
+        return Batch(tensors[0], tensors[1], tensors[2], self._geometry, work, shares)
 
     def _flatten(self, spans: Sequence[Span]) -> Spans:
         page_size = self._geometry.page_size
