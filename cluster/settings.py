@@ -104,7 +104,7 @@ class Settings:
     decode_tp_size: int | None = flag(None, UP, "--tp-size for the decode nodes alone.", min=1, max=256)
     pp_size: int = flag(1, NODE, "Stages that a node's layers are cut into, each with --tp-size ranks.", min=1, max=256)
     ep_size: int = flag(1, NODE, "Groups of a stage's ranks that each hold their own experts.", min=1, max=256)
-    dp_size: int = flag(1, UP, "Replicas of the prefill and decode nodes to start.", min=1, max=256)
+    dp_size: int = flag(1, ROUTER, "Replicas of the prefill and decode nodes to start, or to expect.", min=1, max=256)
     dp_rank: int = flag(0, NODE - UP, "The node's replica, which a request may name.", min=0, max=65535)
     nnodes: int = flag(1, NODE - UP, "Hosts that the node's ranks are spread over.", min=1, max=256)
     node_rank: int = flag(0, NODE - UP, "Which of those hosts this is; the first serves.", min=0, max=255)
