@@ -19,7 +19,8 @@ from baton.engine.core.scheduler import Scheduler
 from baton.engine.core.sequence import Sequence
 from baton.engine.device import pick_dtype
 from baton.engine.engine import Engine
-from baton.engine.loading import architecture_of, load_runner
+from baton.engine.loading import load_runner
+from baton.engine.planning import architecture_of
 from baton.models.weights import is_projection
 from baton.proto.node_pb2 import Job, Sampling
 

@@ -13,8 +13,8 @@ from baton.client.trainer import cuda_tensors, safetensors_pieces
 from baton.cluster.errors import StartError
 from baton.cluster.settings import Settings
 from baton.engine.device import pick_device, pick_dtype
-from baton.engine.loading import architecture_of, check_checkpoint
-from baton.models.weights import RandomWeights, weight_files
+from baton.engine.planning import architecture_of, check_checkpoint
+from baton.models.checkpoint import RandomWeights, weight_files
 
 OPTIONS = {"running_requests": "continue"}
 

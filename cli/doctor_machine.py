@@ -18,8 +18,8 @@ from baton.cluster.machine import gpu_count, host_memory_bytes, usable_cores
 from baton.cluster.model_files import has_tokenizer
 from baton.cluster.settings import Settings
 from baton.engine.device import pick_device, pick_dtype
-from baton.engine.loading import Forecast, check_checkpoint, forecast
 from baton.engine.memory import gibibytes
+from baton.engine.planning import Forecast, check_checkpoint, forecast
 
 SAVE_MEMORY = (
     "Lower --kv-tokens, --kv-host-tokens or --mem-fraction-static, start fewer nodes (--prefill 0), use --dtype "

@@ -103,7 +103,7 @@ def _serve_node(command: str, settings: Settings) -> None:
 
 
 def _check_architecture(settings: Settings, folder: Path) -> None:
-    from baton.engine.loading import check_architecture
+    from baton.engine.planning import check_architecture
 
     check_architecture(replace(settings, model=str(folder)))
 

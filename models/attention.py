@@ -22,7 +22,7 @@ class Mixer(Protocol):
     def attend(self, q: Tensor, batch: Batch, cache: Tensor) -> Tensor: ...
 
     def output(self, attended: Tensor, batch: Batch) -> Tensor:
-        """Takes each row by itself."""
+        """Takes each row by itself. Returns this rank's term of a sum over the ranks."""
 
 
 class Attention:
@@ -41,7 +41,8 @@ class Attention:
         exact: bool,
     ) -> None:
         own = f"{prefix}.self_attn"
-        self.head_counts = (heads, kv_heads, kv_heads)
+        own_heads, own_kv_heads = len(weights.shard.heads(heads)), len(weights.shard.kv_heads(kv_heads))
+        self.head_counts = (own_heads, own_kv_heads, own_kv_heads)
         self.head_dim = head_dim
         self.eps = eps
         self.window = window

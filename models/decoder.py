@@ -14,6 +14,7 @@ from baton.kernels.norm import rms_norm
 from baton.kernels.rope import rope_table
 from baton.models.attention import Attention, Mixer
 from baton.models.config import ModelError
+from baton.models.cuts import FINAL_NORM
 from baton.models.mlp import FeedForward, GatedMlp
 from baton.models.projection import dense_linear
 from baton.models.weights import Shapes, Weights
@@ -102,7 +103,7 @@ class DecoderConfig:
             for name, shape in {**norms, **self.attention_shapes(layer), **self.mlp_shapes(layer)}.items()
         }
         shapes |= dict.fromkeys([EMBEDDING] if self.tied else [EMBEDDING, HEAD], (self.vocab_size, hidden))
-        return shapes | {"model.norm.weight": (hidden,)}
+        return shapes | {FINAL_NORM: (hidden,)}
 
     def joined_projections(self) -> list[tuple[str, ...]]:
         prefixes = (f"model.layers.{layer}" for layer in range(self.layers))
@@ -127,19 +128,25 @@ class DecoderConfig:
 
 
 class Decoder:
+    """One rank's part: a stage's layers, and on the rank that samples the embedding and the head, which stay whole."""
+
     def __init__(self, config: DecoderConfig, weights: Weights, context_length: int, exact: bool) -> None:
         try:
             rotations = rope_table(config.rotary_dim, context_length, config.rope, weights.device)
         except ValueError as error:
             raise ModelError(f"the model's rope_scaling or rope_parameters cannot be served: {error}") from error
+        self.shard = shard = weights.shard
         self.eps = config.norm_eps
-        self.embedding = weights.load(EMBEDDING)
+        self.first_layer = shard.layers(config.layers).start
+        if shard.leads:
+            self.embedding = weights.load(EMBEDDING)
         self.layers = [
             (config.new_attention(weights, layer, rotations, exact), config.new_mlp(weights, layer, exact))
-            for layer in range(config.layers)
+            for layer in shard.layers(config.layers)
         ]
-        self.norm = weights.load("model.norm.weight")
-        self.head = dense_linear(weights, weights.load(HEAD) if HEAD in weights else self.embedding, None, exact)
+        self.norm = weights.load(FINAL_NORM)
+        if shard.leads:
+            self.head = dense_linear(weights, weights.load(HEAD) if HEAD in weights else self.embedding, None, exact)
         # A step reads only its own tokens' rows of the embedding, unless that is the head too.
         self.weight_bytes = (
             weights.size_bytes - weights.spared_bytes - (self.embedding.nbytes if HEAD in weights else 0)
@@ -155,25 +162,45 @@ class Decoder:
         given: Iterable[tuple[int, Tensor]] = (),
         tap: Callable[[str, Tensor], None] | None = None,
     ) -> Tensor:
-        x, residual = self.embedding.index_select(0, token_ids), None  # [tokens, hidden]
-        for row, embeddings in given:
-            x[row : row + len(embeddings)] = embeddings
-        if tap:
-            tap("model.embed_tokens", x)
+        """For `token_ids`, a later stage takes what the one before returned. All but the last return every row."""
+        shard, residual = self.shard, None
+        is_last, is_split = shard.pp_rank == shard.pp_size - 1, shard.tp_size > 1
+        x = token_ids if shard.pp_rank else self._embed(token_ids, given, tap)  # [tokens, hidden]
         # A half's output is `x + residual`. The sum is left to the next norm, whose kernel does both.
         for layer, ((attention, mlp), cache) in enumerate(zip(self.layers, pool.unbind(), strict=True)):
             q, residual = attention.store(x, residual, batch, cache)
             if stored:
                 stored(layer)
             x = attention.attend(q, batch, cache)
-            if rows is not None and layer == len(self.layers) - 1:  # nothing reads the other rows any more
+            if rows is not None and is_last and layer == len(self.layers) - 1:  # nothing reads the other rows any more
                 x, residual = x.index_select(0, rows), residual.index_select(0, rows)
                 if not len(rows):
                     return residual
-            x, residual = mlp(attention.output(x, batch), residual, batch)
+            x = attention.output(x, batch)
+            x, residual = mlp(self._summed(x) if is_split else x, residual, batch)
+            if is_split:
+                x = self._summed(x)
             if tap:
-                tap(f"model.layers.{layer}", x + residual)
-        return rms_norm(x, residual, self.norm, self.eps)[0]
+                tap(f"model.layers.{self.first_layer + layer}", x + residual)
+        return rms_norm(x, residual, self.norm, self.eps)[0] if is_last else x + residual
 
     def logits(self, hidden: Tensor) -> Tensor:
         return self.head(hidden)
+
+    def _embed(
+        self, token_ids: Tensor, given: Iterable[tuple[int, Tensor]], tap: Callable[[str, Tensor], None] | None
+    ) -> Tensor:
+        leads = self.shard.leads
+        x = self.embedding.index_select(0, token_ids) if leads else self.norm.new_empty(len(token_ids), len(self.norm))
+        for row, embeddings in given:
+            x[row : row + len(embeddings)] = embeddings
+        if self.shard.tp_size > 1:
+            self.shard.peers.broadcast(x)
+        if tap:
+            tap("model.embed_tokens", x)
+        return x
+
+    def _summed(self, term: Tensor) -> Tensor:
+        term = term.contiguous()
+        self.shard.peers.all_reduce(term)
+        return term

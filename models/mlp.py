@@ -14,7 +14,7 @@ class FeedForward(Protocol):
     """A layer's second half, which takes each row by itself. In the last layer it may get only the rows that sample."""
 
     def __call__(self, x: Tensor, residual: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
-        """Returns what it makes of the norm of `x + residual`, and that sum."""
+        """Returns what it makes of the norm of `x + residual`, as this rank's term, and `x + residual` itself."""
 
 
 class GatedMlp:

@@ -7,6 +7,8 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
+from baton.models.cuts import Cut
+
 
 class Rows(Protocol):
     """A tensor, or a packed matrix that can be read and written like one."""
@@ -20,10 +22,14 @@ class Rows(Protocol):
 class Place:
     """The rows from `first_row` on, in each of `homes`. Only a tied tensor has more than one."""
 
-    shape: tuple[int, ...]
+    cut: Cut
     dtype: torch.dtype
     homes: list[Rows]
     first_row: int
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.cut.shape
 
     @property
     def size_bytes(self) -> int:

@@ -12,9 +12,10 @@ from baton.engine.updates.layout import Layout, Spec
 from baton.engine.updates.safetensors_format import LENGTH_BYTES, header_length, read_header
 from baton.engine.updates.staging import Staged, Staging
 from baton.kernels.fp8 import FP8
+from baton.models.checkpoint import weight_files
 from baton.models.config import Config, ModelError
 from baton.models.registry import is_encoder, read_architecture, read_encoder
-from baton.models.weights import listed, weight_files
+from baton.models.weights import listed
 
 # The tensors say which of them are in FP8, and a node keeps the context length that it started with.
 _MAY_DIFFER = ("fp8", "max_positions")

@@ -24,7 +24,7 @@ from baton.engine.updates.upload import Upload
 from baton.kernels.fp8 import FP8
 from baton.models.bert import BertConfig
 from baton.models.config import ModelError
-from baton.models.places import scale_of
+from baton.models.places import Place, scale_of
 from baton.models.registry import Architecture
 from baton.models.weights import Weights
 from baton.proto.model_pb2 import CudaTensors, GetWeightsResponse, TensorSpec
@@ -40,15 +40,17 @@ class LiveWeights:
     def __init__(
         self,
         weights: Weights,
+        places: Mapping[str, Place],
         architecture: Architecture | BertConfig,
         overrides: Mapping[str, Any],
         is_embedding: bool,
     ) -> None:
+        """`places` are those of the whole model, whichever ranks hold it."""
         self.device = weights.device
         # Held while the model's tensors are read off the step thread, written or moved.
         self.lock = threading.RLock()
         self._fp8 = weights.fp8
-        self._layout = Layout(weights.places, weights.tied, architecture.tensor_name)
+        self._layout = Layout(places, weights.tied, architecture.tensor_name)
         self._bench = Workbench(self._layout, weights.dtype, weights.device)
         self._check_config = partial(
             check_config, architecture=architecture, overrides=overrides, is_embedding=is_embedding

@@ -11,8 +11,8 @@ from baton.engine.core.page_pool import PagePool
 from baton.engine.core.scheduler import Scheduler
 from baton.engine.core.sequence import Sequence
 from baton.engine.engine import Engine
-from baton.engine.loading import forecast
 from baton.engine.lora_flags import PROJECTIONS
+from baton.engine.planning import forecast
 from baton.models.config import ModelError
 from baton.proto.node_pb2 import POOLING_MEAN, Job
 from tests.engine.test_runner import blas_settings  # noqa: F401

@@ -1,0 +1,194 @@
+"""Loads one rank's share of a decoder: its weights, its adapters' slots and its part of the pool."""
+
+import errno
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import torch
+
+from baton.cluster.errors import StartError
+from baton.cluster.machine import usable_cores
+from baton.cluster.settings import Settings
+from baton.engine.adapters import Adapters, adapter_layout
+from baton.engine.attention_choice import attention_libraries, chosen_backends
+from baton.engine.device import pick_device, pick_dtype
+from baton.engine.graphs import MOST_MIXED_ROWS
+from baton.engine.memory import gibibytes
+from baton.engine.planning import (
+    Progress,
+    architecture_of,
+    check_pages,
+    check_weights_fit,
+    context_length_of,
+    decoder_weights,
+    device_memory,
+    pool_dtype_of,
+    pool_shape,
+    pool_sizer,
+    slots_that_fit,
+    step_bytes,
+    step_tokens,
+)
+from baton.engine.updates import spread
+from baton.kernels.attention_work import Geometry
+from baton.kernels.batch import BatchBuilder
+from baton.kernels.fp8 import FP8, require_fp8
+from baton.kernels.linear import prepare_exact
+from baton.models.config import ModelError
+from baton.models.places import Place
+from baton.models.registry import Architecture, Model
+from baton.models.shard import WHOLE, Shard
+from baton.models.weights import Weights
+
+AllocatePool = Callable[[tuple[int, ...], torch.dtype, torch.device], torch.Tensor]
+
+
+@dataclass(frozen=True)
+class Share:
+    architecture: Architecture
+    weights: Weights
+    model: Model
+    # Every rank's has the same number of pages.
+    pool: torch.Tensor  # [own layers, pages, 2, own kv_heads, page_size, head_dim]
+    builder: BatchBuilder
+    # With --enable-lora. It starts empty.
+    adapters: Adapters | None
+    context_length: int
+    chunk_tokens: int
+    # In a step.
+    max_tokens: int
+    threads: int
+    # Of the whole model.
+    weights_digest: str
+    # On rank 0, of the whole model too.
+    places: Mapping[str, Place]
+
+    def answer(self, data: bytes) -> bytes:
+        """To what rank 0 sent with `Peers.call`."""
+        return spread.answer(self.weights, data)
+
+
+@contextmanager
+def as_start_error(settings: Settings) -> Iterator[None]:
+    try:
+        yield
+    except ModelError as error:
+        raise StartError(str(error)) from error
+    except (RuntimeError, MemoryError, OSError) as error:
+        if not _is_out_of_memory(error):
+            raise
+        raise StartError(
+            f"out of memory while starting on --device {settings.device}; lower --mem-fraction-static, --kv-tokens, "
+            "--chunked-prefill-size or --max-running-requests, or free the device"
+        ) from error
+
+
+def load_share(settings: Settings, allocate_pool: AllocatePool, progress: Progress, shard: Shard = WHOLE) -> Share:
+    """All of a node's ranks call it together. Raises StartError if the model cannot be served."""
+    check_pages(settings.page_size, settings.kv_tokens)
+    with as_start_error(settings):
+        return _load(settings, allocate_pool, progress, shard)
+
+
+def _load(settings: Settings, allocate_pool: AllocatePool, progress: Progress, shard: Shard) -> Share:
+    architecture = architecture_of(settings)
+    context_length = context_length_of(settings, architecture.max_positions, settings.is_embedding)
+    device, dtype, threads = prepare_device(settings)
+    chunk_tokens, max_tokens = step_tokens(settings, context_length, device)
+    builder = _batch_builder(settings, architecture, context_length, dtype, device, shard)
+
+    weights = decoder_weights(settings, architecture, dtype, device, progress, shard)
+    pool_dtype = pool_dtype_of(settings, dtype)
+    _check_fp8(weights, pool_dtype)
+    check_weights_fit(weights.size_bytes, dtype, device)
+    layout = adapter_layout(settings, architecture, dtype, device)
+    static_bytes = weights.size_bytes + slots_that_fit(settings, layout, weights.size_bytes)
+    model = architecture.build(weights, context_length, settings.deterministic)
+    graph_rows = max(settings.max_running_requests, builder.graph_tokens)
+    adapters = Adapters(layout, architecture.tensor_name, settings.max_loras_per_batch, graph_rows) if layout else None
+
+    memory = device_memory(device, static_bytes, step_bytes(settings, architecture, context_length, dtype, device))
+    sizer = pool_sizer(settings, architecture, context_length, dtype, shard)
+    own_pages = sizer.pages(memory, settings.kv_tokens, settings.mem_fraction_static)
+    pages = min(map(int, shard.peers.all_gather(b"%d" % own_pages)))
+    progress(f"allocating a KV pool of {pages * settings.page_size:,} tokens ({gibibytes(pages * sizer.page_bytes)})")
+    pool = allocate_pool(pool_shape(architecture, shard, pages, settings.page_size), pool_dtype, device)
+    return Share(
+        architecture,
+        weights,
+        model,
+        pool,
+        builder,
+        adapters,
+        context_length,
+        chunk_tokens,
+        max_tokens,
+        threads,
+        weights.digest(),
+        spread.whole_places(weights),
+    )
+
+
+def prepare_device(settings: Settings) -> tuple[torch.device, torch.dtype, int]:
+    device = pick_device(settings.device)
+    dtype = pick_dtype(settings.dtype, device)
+    threads = settings.threads or usable_cores()
+    torch.set_num_threads(threads)
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    if settings.deterministic:
+        try:
+            prepare_exact(device, dtype)
+        except ValueError as error:
+            raise StartError(f"cannot keep --deterministic: {error}") from error
+    return device, dtype, threads
+
+
+def _batch_builder(
+    settings: Settings,
+    architecture: Architecture,
+    context_length: int,
+    dtype: torch.dtype,
+    device: torch.device,
+    shard: Shard,
+) -> BatchBuilder:
+    heads, kv_heads = len(shard.heads(architecture.heads)), len(shard.kv_heads(architecture.kv_heads))
+    head_dim = architecture.head_dim
+    exact, fp8_cache, on_gpu = settings.deterministic, settings.kv_cache_dtype != "auto", device.type == "cuda"
+    # FlashInfer's graphs have a fixed number of sequences, which a mixed step has not.
+    mixed_graphs = on_gpu and "flashinfer" not in chosen_backends(settings).values()
+    try:
+        geometry = Geometry(heads, kv_heads, head_dim, settings.page_size, dtype, exact, fp8_cache)
+        return BatchBuilder(
+            heads=heads,
+            kv_heads=kv_heads,
+            head_dim=head_dim,
+            page_size=settings.page_size,
+            dtype=dtype,
+            device=device,
+            context_length=context_length,
+            graph_rows=settings.max_running_requests if on_gpu else 0,
+            graph_tokens=MOST_MIXED_ROWS if mixed_graphs else 0,
+            exact=exact,
+            fp8_cache=fp8_cache,
+            libraries=attention_libraries(settings, geometry, device, context_length, architecture.shortest_window),
+        )
+    except ValueError as error:
+        raise StartError(f"the model's attention is not supported: {error}") from error
+
+
+def _check_fp8(weights: Weights, pool_dtype: torch.dtype) -> None:
+    try:
+        if weights.fp8 or pool_dtype == FP8:
+            require_fp8(weights.device, weights.dtype)
+    except ValueError as error:
+        raise StartError(f"cannot use {'FP8 weights' if weights.fp8 else '--kv-cache-dtype fp8'}: {error}") from error
+
+
+def _is_out_of_memory(error: Exception) -> bool:
+    if isinstance(error, OSError):
+        return error.errno in (errno.ENOMEM, errno.ENOSPC)
+    # torch's CPU allocator, CUDA and cuBLAS all raise a plain RuntimeError.
+    signs = ("out of memory", "can't allocate memory", "CUBLAS_STATUS_ALLOC_FAILED")
+    return isinstance(error, MemoryError) or any(sign in str(error) for sign in signs)

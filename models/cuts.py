@@ -1,0 +1,87 @@
+"""Which slice of each tensor a rank holds. It goes by the tensor's name, so a layer need not know.
+
+Each half of a layer first widens, with products cut by their outputs, and then narrows, with one cut by its inputs. So
+a rank's result is a partial sum, and the decoder adds those up.
+"""
+
+import re
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from baton.models.config import ModelError
+from baton.models.shard import Shard
+
+FINAL_NORM = "model.norm.weight"
+LAYER = re.compile(r"model\.layers\.(\d+)\.")
+EXPERT = re.compile(r"\.experts\.(\d+)\.")
+BY_OUTPUTS = ("q_proj", "q_b_proj", "kv_b_proj", "gate_proj", "up_proj", "w1", "w3")
+BY_KV_HEADS = ("k_proj", "v_proj")
+BY_INPUTS = ("o_proj", "down_proj", "w2")
+
+
+class Cut(NamedTuple):
+    """Some rows of a tensor, and some columns of those if it is a matrix."""
+
+    whole: tuple[int, ...]
+    rows: range
+    # None stands for all of them.
+    columns: range | None = None
+
+    @classmethod
+    def all_of(cls, shape: tuple[int, ...]) -> "Cut":
+        return cls(shape, range(shape[0]))
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (len(self.rows), *self.whole[1:]) if self.columns is None else (len(self.rows), len(self.columns))
+
+    @property
+    def index(self) -> tuple[slice, ...]:
+        return tuple(slice(part.start, part.stop) for part in (self.rows, self.columns) if part is not None)
+
+    def of(self, tensor: Any) -> Tensor:
+        """`tensor` is whole, and may be a safetensors slice, of which nothing else is then read."""
+        return tensor[self.index]
+
+    def whole_rows(self) -> "Cut":
+        return Cut(self.whole, self.rows)
+
+
+def cut_tensors(
+    shapes: Mapping[str, tuple[int, ...]], shard: Shard, layers: int, heads: int, kv_heads: int
+) -> dict[str, Cut]:
+    """Those of a decoder that the rank holds. Refuses a layout that does not divide the model."""
+    own_layers, _, own_kv_heads = shard.layers(layers), shard.heads(heads), shard.kv_heads(kv_heads)
+    experts = max((int(found[1]) + 1 for name in shapes if (found := EXPERT.search(name))), default=0)
+    if shard.ep_size > 1 and not experts:
+        raise ModelError(f"cannot use --ep-size {shard.ep_size}: the model has no experts")
+    own_experts = shard.experts(experts)
+    cuts = {}
+    for name, shape in shapes.items():
+        layer, expert = LAYER.match(name), EXPERT.search(name)
+        if layer is None or int(layer[1]) >= layers:
+            cut = Cut.all_of(shape) if shard.leads or name == FINAL_NORM else None
+        elif int(layer[1]) not in own_layers or (expert and int(expert[1]) not in own_experts):
+            cut = None
+        elif name.split(".")[-2] in BY_KV_HEADS:
+            head_dim = shape[0] // kv_heads
+            cut = Cut(shape, range(own_kv_heads.start * head_dim, own_kv_heads.stop * head_dim))
+        else:
+            cut = _cut_in_layer(name, shape, shard, bool(expert))
+        if cut:
+            cuts[name] = cut
+    return cuts
+
+
+def _cut_in_layer(name: str, shape: tuple[int, ...], shard: Shard, of_expert: bool) -> Cut | None:
+    module, part = name.split(".")[-2], shard.part_of_expert if of_expert else shard.part
+    if module in BY_OUTPUTS:
+        return Cut(shape, part(shape[0], f"outputs of {module}"))
+    if module not in BY_INPUTS:
+        return Cut.all_of(shape)
+    if len(shape) == 1:  # a bias, which the sum must hold once
+        return Cut.all_of(shape) if shard.tp_rank == 0 else None
+    columns = part(shape[1], f"inputs of {module}")
+    return Cut(shape, range(shape[0]), columns if len(columns) < shape[1] else None)

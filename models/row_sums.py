@@ -1,0 +1,63 @@
+"""The digest of the weights that a node starts with, which does not depend on how its ranks share them.
+
+It is a hash of each row's bits, summed as wrapping integers. That is exact on any device, it sees a fine-tune of a
+single row, and the sums of a row's pieces add up to the row's.
+"""
+
+import hashlib
+import json
+import math
+from collections.abc import Iterable
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from baton.models.cuts import EXPERT, LAYER, Cut
+
+_INTEGERS = {4: torch.int32, 2: torch.int16, 1: torch.int8}
+
+
+class RowSums:
+    """One rank's, in the order of loading."""
+
+    def __init__(self) -> None:
+        self._entries: list[tuple[str, int, int, int, int, int]] = []
+        self._sums: list[bytes] = []
+
+    def add(self, cuts: dict[str, Cut], joined: Tensor) -> None:
+        bits = joined.view(len(joined), -1).view(_INTEGERS[joined.itemsize])
+        self._sums.append(bits.sum(dim=1, dtype=bits.dtype).cpu().numpy().tobytes())
+        for name, (whole, rows, columns) in cuts.items():
+            first_column = columns.start if columns else 0
+            self._entries.append((name, joined.itemsize, whole[0], rows.start, rows.stop, first_column))
+
+    def to_bytes(self) -> bytes:
+        return b"".join([json.dumps(self._entries).encode(), b"\n", *self._sums])
+
+
+def whole_digest(ranks: Iterable[bytes]) -> str:
+    """Of every rank's `RowSums`, by rank."""
+    sums: dict[str, np.ndarray] = {}
+    seen = set()
+    for data in ranks:
+        offset = data.index(b"\n") + 1
+        for name, itemsize, rows, start, stop, first_column in json.loads(data[:offset]):
+            part = np.frombuffer(data, f"<i{itemsize}", stop - start, offset)
+            offset += part.nbytes
+            if (name, start, first_column) not in seen:  # several ranks may hold the same piece
+                seen.add((name, start, first_column))
+                sums.setdefault(name, np.zeros(rows, part.dtype))[start:stop] += part
+    return hashlib.sha256(b"".join(sums[name].tobytes() for name in _in_order(sums))).hexdigest()[:32]
+
+
+def _in_order(names: Iterable[str]) -> list[str]:
+    """As a single rank loads them, but for the experts, which follow their layer by name."""
+    keys: dict[str, tuple[float, str]] = {}
+    outside = -math.inf
+    for name in names:
+        if layer := LAYER.match(name):
+            keys[name], outside = (int(layer[1]), name if EXPERT.search(name) else ""), math.inf
+        else:
+            keys[name] = (outside, "")
+    return sorted(keys, key=keys.__getitem__)
