@@ -20,6 +20,11 @@ class Scout:
         # Two tokens that open with different bytes. While both are allowed, nothing is forced and no mask is needed.
         self._rivals: tuple[int, ...] = ()
 
+    def branch(self) -> "Scout":
+        branch = Scout(self._tokenizer, self._matcher.deep_copy())
+        branch._rivals = self._rivals
+        return branch
+
     def follow(self, tokens: list[int]) -> None:
         self._matcher.consume_tokens(tokens)
 

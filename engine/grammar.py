@@ -8,6 +8,8 @@ from array import array
 from collections import OrderedDict
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from copy import copy
+from itertools import takewhile
 from typing import NamedTuple
 
 import numpy as np
@@ -67,6 +69,25 @@ class GrammarGuide:
     def forced(self, tokens: "array[int]") -> list[int]:
         self._follow(tokens)
         return [] if self.error else list(self._ahead)
+
+    def allows(self, tokens: "array[int]", drafts: list[int]) -> int:
+        if self.error:
+            return 0
+        self._follow(tokens)
+        for index, (draft, forced) in enumerate(zip(drafts, self._ahead, strict=False)):
+            if draft != forced:
+                return index
+        known, vocab_size = min(len(drafts), len(self._ahead)), self._vocabulary.tokenizer.vocab_size
+        rest = list(takewhile(lambda token: token < vocab_size, drafts[known:]))
+        return known + self._matcher.validate_tokens(rest) if rest else known
+
+    def branch(self, tokens: "array[int]") -> "GrammarGuide":
+        """A guide for a longer history, which may not come true. This one stays where it is."""
+        branch = copy(self)
+        branch._matcher, branch._ahead = self._matcher.deep_copy(), list(self._ahead)
+        branch._scout = self._scout and self._scout.branch()
+        branch._follow(tokens)
+        return branch
 
     def _follow(self, tokens: "array[int]") -> None:
         if self.error or len(tokens) == self._length:

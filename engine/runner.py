@@ -16,6 +16,7 @@ from baton.engine.core.adapter_slots import BLANK
 from baton.engine.core.plan import Plan, Sampled, Span
 from baton.engine.core.sequence import Sequence
 from baton.engine.graphs import StepGraphs
+from baton.engine.media_axes import StepAxes
 from baton.engine.readout import Finish, Readouts
 from baton.engine.sampler import Sampler
 from baton.engine.stream_watcher import StreamWatcher
@@ -56,6 +57,8 @@ class Stepper:
         self.max_rows = max_rows
         self.adapters = adapters
         self.dump: TensorDump | None = None
+        # For a model with several rotary axes. Set it before graphs are captured.
+        self.axes: StepAxes | None = None
         self._readouts = Readouts(self.head, sampler)
         # The tokens that the previous step sampled, at an address that graphs can keep.
         self._previous = torch.zeros(max_rows, dtype=torch.int32, device=pool.device)
@@ -83,6 +86,8 @@ class Stepper:
         """`stored` hears how many layers' KV writes have been queued, after each layer."""
         ids = batch.extra[: len(batch.positions)]
         ids = torch.where(ids < 0, self._previous.index_select(0, ~ids.clamp(max=-1)), ids)
+        if self.axes:
+            batch = replace(batch, axes=self.axes.of_rows(len(batch.positions)))
         tap = self.dump.add if self.dump and self.dump.active else None
         if tap:
             tap("input_ids", ids)
@@ -100,7 +105,10 @@ class Stepper:
             adapters.page_in()
             batch = replace(batch, lora=adapters.work)
         rows = batch.extra[len(batch.positions) :]
-        given = [(row, _embeddings(span).to(self.pool.device, non_blocking=True)) for row, span in plan.embedded]
+        if self.axes:
+            self.axes.write(plan.spans)
+        on_host = [(row, _embeddings(span)) for row, span in plan.embedded if span.sequence.input_embeds] + plan.encoded
+        given = [(row, embeddings.to(self.pool.device, non_blocking=True)) for row, embeddings in on_host]
         if not (plan.readings or self.dumping):
             return self.conclude(plan, self.hidden(batch, rows, stored, given))
         hidden = self.hidden(batch, None, stored, given)
@@ -186,6 +194,8 @@ class GpuRunner:
         stored = partial(self._watcher.call_when_reached, plan.stored) if plan.stored else None
         assert self._graphs, "no step runs while memory is released"
         if self._graphs.covers(plan) and not self._stepper.dumping:
+            if self._stepper.axes:
+                self._stepper.axes.write(plan.spans)
             hidden = self._graphs.replay(plan)
             if stored:
                 stored(len(self._stepper.pool))

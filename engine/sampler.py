@@ -6,6 +6,7 @@ left behind. What is kept here for a sequence is a cache, and goes when the sequ
 
 import math
 from array import array
+from collections import Counter
 from collections.abc import Mapping
 from weakref import WeakKeyDictionary
 
@@ -41,8 +42,14 @@ class SampledStep:
     """A step's results on their way to the host. `tokens` stays on the device, for the next step to read."""
 
     def __init__(
-        self, tokens: Tensor, logprobs: Logprobs | None, rows: NDArray[np.void], steered: SteeredStep | None = None
+        self,
+        tokens: Tensor,
+        logprobs: Logprobs | None,
+        rows: NDArray[np.void],
+        steered: SteeredStep | None = None,
+        urgent: bool = False,
     ) -> None:
+        """No step is queued behind an `urgent` one, so the host spins for it rather than sleep."""
         self.tokens = tokens
         self._rows = rows
         self._steered = steered
@@ -53,7 +60,7 @@ class SampledStep:
         self._host_logprobs = [part.to("cpu", non_blocking=True) for part in logprobs or ()]
         self._copied = None
         if tokens.is_cuda:
-            self._copied = torch.cuda.Event(blocking=True)
+            self._copied = torch.cuda.Event(blocking=not urgent)
             self._copied.record(torch.cuda.current_stream(tokens.device))
 
     def wait(self) -> list[Sampled]:
@@ -109,6 +116,16 @@ class SeenTokens:
         self._end = end
         return self._entries
 
+    def with_drafts(self, drafts: list[int]) -> "array[int]":
+        """As if these followed the tokens that it has read. It remembers nothing of them."""
+        entries = self._entries[:]
+        for token, count in Counter(drafts).items():
+            if token in self._count_index:
+                entries[self._count_index[token]] += count
+            else:
+                entries.extend((token, count))
+        return entries
+
 
 # A sequence's ROW record, and its penalties and steering if it has any.
 Known = tuple[bytes, SeenTokens | None, Steering | None]
@@ -132,7 +149,8 @@ class Sampler:
             records += record
             if seen_tokens is not None:
                 # A sequence whose last step failed is a token short, and its row is dropped.
-                seen += seen_tokens.up_to(span.sequence.tokens, min(span.end, len(span.sequence.tokens)))
+                entries = seen_tokens.up_to(span.sequence.tokens, min(span.end, len(span.sequence.tokens)))
+                seen += seen_tokens.with_drafts(drafts) if (drafts := span.drafts) else entries
             if steering is not None:
                 steered.append((len(seen_offsets) - 1, span, steering))
             seen_offsets.append(len(seen) // 2)
@@ -141,8 +159,9 @@ class Sampler:
         if seen:
             rows["seen_start"], rows["seen_end"] = seen_offsets[:-1], seen_offsets[1:]
         step = SteeredStep(steered, rows, logits, self.processors) if steered else None
-        entries = np.frombuffer(seen, np.int32).reshape(-1, 2)
-        return SampledStep(*sample(logits, rows, entries, step.extras if step else NO_EXTRAS), rows, step)
+        pairs = np.frombuffer(seen, np.int32).reshape(-1, 2)
+        picked = sample(logits, rows, pairs, step.extras if step else NO_EXTRAS)
+        return SampledStep(*picked, rows, step, urgent=bool(spans and spans[-1].sequence.drafts))
 
     def score(self, logits: Tensor, targets: Tensor, sampling: Sampling) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         """For each row: its target's logprob, the top tokens, their logprobs and the listed tokens' logprobs."""

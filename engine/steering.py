@@ -1,5 +1,6 @@
 """What a step's requests ask of sampling beyond its plain parameters: biases, bans, grammars and processors."""
 
+from array import array
 from collections.abc import Mapping
 
 import numpy as np
@@ -55,10 +56,13 @@ class SteeredStep:
         self._names: list[str] = []
         listed, biases, guided = [NO_EXTRAS.listed], bytearray(), []
         listed_count = 0
+        latest: dict[Sequence, GrammarGuide] = {}
         for row, span, steering in steered:
             sequence = span.sequence
-            if sequence.status is Status.ENDED or len(sequence.tokens) != span.end:
+            drafts = span.drafts
+            if sequence.status is Status.ENDED or len(sequence.tokens) + len(drafts) != span.end:
                 continue  # the scheduler will drop this row
+            history = sequence.tokens + array("i", drafts) if drafts else sequence.tokens
             if len(steering.listed):
                 listed.append(steering.listed)
                 rows["listed_start"][row] = listed_count
@@ -68,11 +72,14 @@ class SteeredStep:
                 biases += own
                 rows["bias_end"][row] = len(biases) // BIAS.itemsize
             if steering.processor:
-                self._process(row, sequence, logits[row], processors)
-            if steering.guide and steering.guide.error:
-                self.errors[row] = steering.guide.error
-            elif steering.guide:
-                guided.append((row, steering.guide, sequence))
+                self._process(row, sequence, history, logits[row], processors)
+            if guide := steering.guide:
+                # A draft's row comes after that of the token before it.
+                guide = latest[sequence] = latest[sequence].branch(history) if drafts else guide
+                if guide.error:
+                    self.errors[row] = guide.error
+                else:
+                    guided.append((row, guide, history))
         if self._processed:
             rows["processed"][list(self._processed)] = 1
         masks = self._masks(guided, rows) if guided else NO_EXTRAS.masks
@@ -95,17 +102,19 @@ class SteeredStep:
                 self.errors.setdefault(row, f"the logit processor {name!r} {fault}")
         return self.errors
 
-    def _process(self, row: int, sequence: Sequence, logits: Tensor, processors: Mapping[str, Processor]) -> None:
+    def _process(
+        self, row: int, sequence: Sequence, history: "array[int]", logits: Tensor, processors: Mapping[str, Processor]
+    ) -> None:
         name, params_json = sequence.sampling.processor, sequence.sampling.processor_params_json
-        prompt, output = sequence.tokens[: sequence.prompt_length], sequence.tokens[sequence.prompt_length :]
+        prompt, output = history[: sequence.prompt_length], history[sequence.prompt_length :]
         try:
             self._processed[row] = run_processor(processors, name, params_json, logits, prompt, output)
             self._names.append(name)
         except ProcessorError as error:
             self.errors[row] = str(error)
 
-    def _masks(self, guided: list[tuple[int, GrammarGuide, Sequence]], rows: NDArray[np.void]) -> NDArray[np.int32]:
-        masks = compute_masks([guide for _, guide, _ in guided], [sequence.tokens for _, _, sequence in guided])
+    def _masks(self, guided: list[tuple[int, GrammarGuide, "array[int]"]], rows: NDArray[np.void]) -> NDArray[np.int32]:
+        masks = compute_masks([guide for _, guide, _ in guided], [history for _, _, history in guided])
         rows["mask"][[row for row, _, _ in guided]] = [
             0 if guide.error else number for number, (_, guide, _) in enumerate(guided, 1)
         ]

@@ -20,6 +20,8 @@ COUNTERS = {
     "kv_tokens_received": "Positions whose KV arrived from another node.",
     "tokens_generated": "Tokens sampled here.",
     "retractions": "Running requests that gave their pages up, to be computed again.",
+    "draft_tokens": "Draft tokens that were verified.",
+    "draft_tokens_accepted": "Draft tokens that were kept.",
     "adapters_paged_in": "Times that an adapter was brought to the device.",
 }
 TIER_COUNTERS = {

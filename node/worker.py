@@ -8,6 +8,7 @@ from baton.bootstrap.leases import Leases
 from baton.bootstrap.room import Delivery, Link, LinkDown, Room, close_frame
 from baton.decode.borrower import Borrower
 from baton.decode.receiver import Receiver
+from baton.engine.core.media import Encoders, NoEncoders
 from baton.engine.core.outbox import Outbox
 from baton.engine.core.plan import Plan
 from baton.engine.core.sequence import Guide, Sequence
@@ -52,6 +53,7 @@ class Worker:
         self.tiers = tiers or NoTiers()
         # Why a job must be returned, or empty.
         self.lacks: Callable[[Job], str] = lambda _: ""
+        self.encoders: Encoders = NoEncoders()
         self._weights = ""
         self.engine = engine
         self._scheduler = engine.scheduler
@@ -92,13 +94,14 @@ class Worker:
                 self.sender.send_pages(span, now)
         for sequence, sampled in finished.tokens:
             if sampled.error:
-                self._outbox.fail(sequence.job, Failure.CAUSE_INVALID, sampled.error)
-                self.sender.close(sequence.attempt, Failure.CAUSE_INVALID, sampled.error)
+                self._fail(sequence, sampled.error)
                 continue
             sequence.times.first_token = sequence.times.first_token or now
             output = self._outbox.emit(sequence, sampled)
             if self.sender.serves(sequence):
                 self.sender.commit(sequence, output, now)
+        for sequence, why in self.encoders.take_failed():
+            self._fail(sequence, why)
         if not self.engine.busy:
             self.meter.on_idle()
         # A router must know a reply's pages by the time that the next turn comes.
@@ -125,8 +128,8 @@ class Worker:
 
     @property
     def is_still(self) -> bool:
-        """Whether no job, room or step has a page."""
-        return not (self.engine.busy or self._scheduler.pool.counts().in_use)
+        """Whether no job, room or step has a page, and no encoder runs."""
+        return not (self.engine.busy or self.encoders.busy or self._scheduler.pool.counts().in_use)
 
     def answer(self, router_id: str, answer: NodeAnswer) -> None:
         self._outbox.answer(router_id, answer)
@@ -206,11 +209,20 @@ class Worker:
             return Failure(cause=Failure.CAUSE_REFUSED, message=message)
         if sequence.wants_no_token and (sequence.remote or sequence.for_peer):
             return Failure(cause=Failure.CAUSE_REFUSED, message="a job that wants no token has nothing to hand off")
+        try:
+            sequence.media = self.encoders.new(sequence) if sequence.has_media else None
+        except ValueError as error:
+            return Failure(cause=Failure.CAUSE_INVALID, message=str(error))
         if sequence.sampling.HasField("grammar"):
             if self._new_guide is None:
                 return Failure(cause=Failure.CAUSE_REFUSED, message="this node serves no grammars")
             sequence.guide = self._new_guide(sequence.job)
         return None
+
+    def _fail(self, sequence: Sequence, why: str) -> None:
+        self._outbox.fail(sequence.job, Failure.CAUSE_INVALID, why)
+        self.sender.close(sequence.attempt, Failure.CAUSE_INVALID, why)
+        self._scheduler.end(sequence.attempt)
 
     def _cancel(self, attempt: int) -> None:
         self.sender.close(attempt, Failure.CAUSE_HANDOFF, "the prefill node gave the job up")

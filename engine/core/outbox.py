@@ -11,14 +11,33 @@ class Outbox:
 
     def emit(self, sequence: Sequence, sampled: Sampled) -> Output:
         """Reports the tokens that were just appended to `sequence`, and returns the last one's report."""
-        outputs, position = self._report.frames[sequence.job.router_id].outputs, len(sequence.tokens) - 1
-        output = outputs.add(
+        position = len(sequence.tokens) - 1 - len(sampled.forced)
+        for earlier_position, earlier in enumerate(sampled.accepted, position - len(sampled.accepted)):
+            self._add(sequence, earlier, earlier_position)
+        output = self._add(sequence, sampled, position)
+        for token in sampled.forced:
+            output = self._report.frames[sequence.job.router_id].outputs.add(
+                attempt=sequence.attempt,
+                position=output.position + 1,
+                token=token,
+                retractions=sequence.retractions,
+                draft_tokens=sequence.draft_tokens,
+                draft_tokens_accepted=sequence.draft_tokens_accepted,
+            )
+        if reason := sequence.finish_reason():
+            output.finish, output.no_token = reason, sequence.wants_no_token
+        return output
+
+    def _add(self, sequence: Sequence, sampled: Sampled, position: int) -> Output:
+        output = self._report.frames[sequence.job.router_id].outputs.add(
             attempt=sequence.attempt,
-            position=position - len(sampled.forced),
+            position=position,
             token=sampled.token,
             cached_tokens=sequence.cached_tokens,
             retractions=sequence.retractions,
         )
+        if sequence.draft_tokens:
+            output.draft_tokens, output.draft_tokens_accepted = sequence.draft_tokens, sequence.draft_tokens_accepted
         if sequence.sampling.logprobs:
             output.logprob = sampled.logprob
             output.top_tokens.extend(sampled.top_tokens)
@@ -28,12 +47,6 @@ class Outbox:
             output.entropy, output.hidden_state = sampled.entropy, sampled.hidden_state
         if sampled.prompt is not None:
             output.prompt.CopyFrom(sampled.prompt)
-        for token in sampled.forced:
-            output = outputs.add(
-                attempt=sequence.attempt, position=output.position + 1, token=token, retractions=sequence.retractions
-            )
-        if reason := sequence.finish_reason():
-            output.finish, output.no_token = reason, sequence.wants_no_token
         return output
 
     def relay(self, job: Job, output: Output) -> None:

@@ -4,7 +4,7 @@ from array import array
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from itertools import accumulate
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from baton.engine.core.sequence import Sequence
 from baton.proto.node_pb2 import PromptOutput
@@ -21,6 +21,19 @@ class Span(NamedTuple):
     # Whether the token at position `end` is sampled.
     samples: bool
 
+    @property
+    def drafts(self) -> list[int]:
+        """The draft tokens that come before the sampled position."""
+        sequence = self.sequence
+        return sequence.drafts and sequence.drafts[: self.end - len(sequence.tokens)]
+
+
+class Draft(NamedTuple):
+    """A sequence's `drafts` are spans of one token each, from this row of `Plan.sampling` on."""
+
+    row: int
+    grade: int
+
 
 @dataclass(slots=True)
 class Plan:
@@ -33,6 +46,8 @@ class Plan:
     # With their first rows: the spans whose hidden states a readout needs, and those whose embeddings are given.
     readings: list[tuple[int, Span]] = field(default_factory=list)
     embedded: list[tuple[int, Span]] = field(default_factory=list)
+    # For those of `embedded` that hold media: the encoder's outputs, with their first rows.
+    encoded: list[tuple[int, Any]] = field(default_factory=list)
     # Where in `sampling` the spans are that report their hidden state.
     hidden_rows: list[int] = field(default_factory=list)
     # Whether any span's sequence has an adapter.
@@ -43,6 +58,9 @@ class Plan:
     # Sequences that now hold pages for a peer to fill, and one whose hand-off had to give its pages up.
     reserved: list[Sequence] = field(default_factory=list)
     revoked: Sequence | None = None
+    # Their spans come after all the others. The drafter took `drafting_s` over them.
+    drafts: dict[Sequence, Draft] = field(default_factory=dict)
+    drafting_s: float = 0.0
 
     # For the runner to call, from any one thread, with a growing count of leading layers whose KV this step has
     # written. It may skip counts, but not the last.
@@ -72,6 +90,8 @@ class Sampled(NamedTuple):
     error: str = ""
     # From the scheduler: the tokens that a grammar forced after this one.
     forced: tuple[int, ...] = ()
+    # And those before this one, which equalled their drafts.
+    accepted: "tuple[Sampled, ...]" = ()
 
 
 class Runner(Protocol):
@@ -81,7 +101,7 @@ class Runner(Protocol):
         """Starts the forward pass and returns at once."""
 
     def sample(self, plan: Plan) -> Callable[[], list[Sampled]]:
-        """Starts sampling, now that each sequence's `tokens` reach its span's end, and returns at once.
+        """Starts sampling, now that each sequence's `tokens` and `drafts` reach its spans' ends, and returns at once.
 
         A row's result is dropped if its sequence has ended, or if forced tokens have taken it past the span's end.
         One that ended with an `error` in the step before is a token short of its span's end.

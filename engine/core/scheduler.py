@@ -14,7 +14,7 @@ from bisect import bisect_left, insort
 from collections.abc import Callable, Iterator
 from operator import attrgetter
 
-from baton.cluster.page_keys import extend_keys, model_of
+from baton.cluster.page_keys import extend_keys, media_marks, model_of
 from baton.engine.core.adapter_slots import AdapterSlots
 from baton.engine.core.fetch import Fetches
 from baton.engine.core.pacing import Budget, Pacer
@@ -22,6 +22,7 @@ from baton.engine.core.page_pool import PagePool
 from baton.engine.core.plan import Plan, Sampled, Span
 from baton.engine.core.prefix_cache import SessionKey
 from baton.engine.core.sequence import Guide, Sequence, Status
+from baton.engine.core.speculator import Speculator
 from baton.proto.cluster_pb2 import Load, TierLoad
 
 _rank = attrgetter("rank")
@@ -46,6 +47,7 @@ class Scheduler:
         self.chunk_tokens = chunk_tokens
         self.max_running = max_running
         self.pacer = pacer
+        self.speculator: Speculator | None = None
         # While it is set, plans compute nothing and admit nobody. Sequences keep their pages.
         self.paused = False
         self._slots = slots or AdapterSlots(max_running)
@@ -58,6 +60,7 @@ class Scheduler:
         self._planned_at = 0.0
         self._planned_step = 0
         self._committed_step = 0
+        self._settled_step = 0
         self._waiting_tokens = 0
         self._prompt_tokens_computed = 0
         self._prompts_computed = 0
@@ -108,9 +111,14 @@ class Scheduler:
         self._publish(sequence)  # other choices of the same prompt may be admitted before this one steps
         self._append(sequence, first_token)
 
+    def awaits(self, in_flight: Plan) -> bool:
+        """Whether this step must `settle` before the next is planned."""
+        return self.speculator is not None and self.speculator.awaits(in_flight)
+
     def plan(self, now: float) -> Plan:
-        """Must be followed by the `commit` of the step before, if there is one."""
+        """Must be followed by the `commit` of the step before, if there is one and it has not settled."""
         self._release_retired()
+        self._committed_step = max(self._committed_step, self._settled_step)
         self._planned_step += 1
         self._planned_at = now
         plan = Plan(number=self._planned_step)
@@ -144,25 +152,35 @@ class Scheduler:
                 self._add_span(sequence, plan, budget)
         if admitting and waiting:
             self._admit_waiting(plan, budget)
+        if self.speculator:
+            self.speculator.extend(plan, self.pool, spare_pages=len(self._admitted) - 1)
         return plan
 
     def commit(self, plan: Plan, results: list[Sampled]) -> list[tuple[Sequence, Sampled]]:
         """Applies a finished step, and returns its tokens. The step's pages stay valid until the next `plan`."""
         self._committed_step = plan.number
+        return self.settle(plan, results)
+
+    def settle(self, plan: Plan, results: list[Sampled]) -> list[tuple[Sequence, Sampled]]:
+        """A `commit` that comes before the next `plan`, and whose pages outlast it."""
+        self._settled_step = plan.number
         emitted = []
-        for span, sampled in zip(plan.sampling, results, strict=True):
+        own_rows = next(iter(plan.drafts.values())).row if plan.drafts else len(results)
+        for span, sampled in zip(plan.sampling[:own_rows], results[:own_rows], strict=True):
             sequence = span.sequence
             if sequence.last_step == plan.number:
                 sequence.pending_row = None
             if sequence.status is Status.ENDED or len(sequence.tokens) > span.end:
                 continue
+            if sequence.drafts and self.speculator:
+                sampled = self._accept(sequence, self.speculator.verify(plan, sequence, sampled, results))
             if sampled.error:
                 self.end(sequence.attempt)
             else:
                 self._append(sequence, sampled.token)
                 if sequence.guide and sequence.may_jump:
                     sampled = sampled._replace(forced=self._jump(sequence, sequence.guide))
-                self._tokens_generated += 1 + len(sampled.forced)
+                self._tokens_generated += len(sampled.accepted) + 1 + len(sampled.forced)
             emitted.append((sequence, sampled))
         return emitted
 
@@ -183,6 +201,8 @@ class Scheduler:
             prompts_computed=self._prompts_computed,
             tokens_generated=self._tokens_generated,
             retractions=self._retractions,
+            draft_tokens=self.speculator.drafted if self.speculator else 0,
+            draft_tokens_accepted=self.speculator.accepted if self.speculator else 0,
             adapters_paged_in=self._slots.paged_in,
         )
 
@@ -299,6 +319,8 @@ class Scheduler:
         start, length = sequence.computed, sequence.length
         if length >= sequence.target_length or length > len(sequence.pages) * self.pool.page_size:
             return
+        if sequence.media and not sequence.media.ready(start):
+            return
         if sequence.guide and not sequence.guide.ready:
             end = start + budget.take(start, length - 1 - start)
         else:
@@ -331,8 +353,17 @@ class Scheduler:
         self._prompts_computed += span.end >= sequence.prompt_length
         if sequence.unread and span.end > sequence.first_read:
             plan.readings.append((len(plan.token_ids), span))
-        if sequence.input_embeds:
+        encoded = sequence.media.take(span.start, span.end, len(plan.token_ids)) if sequence.media else []
+        if sequence.input_embeds or encoded:
+            plan.encoded += encoded
             plan.embedded.append((len(plan.token_ids), span))
+
+    def _accept(self, sequence: Sequence, samples: list[Sampled]) -> Sampled:
+        """All but the last equal their drafts, so their KV is there, and none of them ends the sequence."""
+        *accepted, last = samples
+        sequence.tokens.extend(sampled.token for sampled in accepted)
+        sequence.computed += len(accepted)
+        return last._replace(accepted=tuple(accepted))
 
     def _jump(self, sequence: Sequence, guide: Guide) -> tuple[int, ...]:
         """Appends the tokens that must follow. The step in flight is sampling the first, so one alone gains nothing."""
@@ -356,7 +387,9 @@ class Scheduler:
 
     def _keys(self, sequence: Sequence, page_count: int) -> list[bytes]:
         job, keys = sequence.job, sequence.page_keys
-        extend_keys(keys, sequence.tokens, job.cache_namespace, self.pool.page_size, page_count, model_of(job))
+        page_size = self.pool.page_size
+        marks = media_marks(job, page_size)
+        extend_keys(keys, sequence.tokens, job.cache_namespace, page_size, page_count, model_of(job), marks)
         return sequence.page_keys
 
     def _append(self, sequence: Sequence, token: int) -> None:

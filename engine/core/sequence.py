@@ -8,6 +8,7 @@ from typing import Protocol
 
 import numpy as np
 
+from baton.engine.core.media import SequenceMedia
 from baton.proto.inference_pb2 import FINISH_REASON_LENGTH, FINISH_REASON_STOP, FINISH_REASON_UNSPECIFIED, FinishReason
 from baton.proto.node_pb2 import POOLING_FIRST, POOLING_MEAN, Job
 
@@ -44,6 +45,9 @@ class Guide(Protocol):
     def forced(self, tokens: "array[int]") -> list[int]:
         """The tokens that must follow this history, since the grammar allows just one at each of their positions."""
 
+    def allows(self, tokens: "array[int]", drafts: list[int]) -> int:
+        """How many of the `drafts` may follow this history."""
+
 
 class Sequence:
     """A list of tokens to continue. `computed` chases the length of the list; when it arrives, a token is sampled."""
@@ -72,6 +76,8 @@ class Sequence:
         self.reports_hidden_states = job.sampling.hidden_states
         # In place of the prompt's tokens. Reading the job's field would copy it each time.
         self.input_embeds = job.input_embeds
+        self.has_media = bool(job.media)
+        self.media: SequenceMedia | None = None
 
         self.times = Times(now)
         # Whether it ended with its last token, and was not cancelled or failed.
@@ -88,6 +94,10 @@ class Sequence:
         self.cached_tokens: int | None = None
         # The row in which the step in flight samples this sequence's next token.
         self.pending_row: int | None = None
+        # Guesses at what follows `tokens`, which the step in flight verifies; and how such guesses have fared.
+        self.drafts: list[int] = []
+        self.draft_tokens = 0
+        self.draft_tokens_accepted = 0
         # The number of the latest step that touches this sequence's pages.
         self.last_step = 0
 

@@ -40,14 +40,15 @@ class StepMeter:
         planned = self._planned
         if len(planned) >= 2 and planned[-2].plan.spans:
             was_queued = len(planned) == 3 and planned[0].plan.spans
-            self._observe(planned[-2].plan, now - planned[-1 if was_queued else -2].at, now)
+            duration_s = now - planned[-1 if was_queued else -2].at
+            self.busy_s += duration_s
+            self._learn(planned[-2].plan, duration_s - planned[-1].plan.drafting_s, now)
         planned.append(_Planned(plan, now))
 
     def on_idle(self) -> None:
         self._planned.clear()
 
-    def _observe(self, plan: Plan, duration_s: float, now: float) -> None:
-        self.busy_s += duration_s
+    def _learn(self, plan: Plan, duration_s: float, now: float) -> None:
         if self._known is None and duration_s > 0 and now >= self._learn_at[plan.mixed]:
             self._learn_at[plan.mixed] = now + LEARN_INTERVALS_S[plan.mixed]
             self.cost.observe(work_of(plan), duration_s)

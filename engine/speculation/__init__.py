@@ -1,0 +1,1 @@
+"""Where draft tokens come from. `engine/core/speculator.py` decides when they are asked for, and verifies them."""
