@@ -16,6 +16,7 @@ from baton.kernels.attention_cpu import CpuWork
 from baton.kernels.attention_work import MOST_PADDED_CHUNKS, Geometry, GpuWork, Ints, Spans, WorkPlanner, ranks
 from baton.kernels.latent_work import LatentPlanner, LatentWork
 from baton.kernels.lora import LoraWork
+from baton.kernels.rope import Axes
 
 MAX_EXTRA_PER_ROW = 8
 
@@ -57,6 +58,8 @@ class Batch:
     shares: tuple[Share, ...] = ()
     # None if no row has an adapter.
     lora: LoraWork | None = None
+    # None unless the model has several rotary axes.
+    axes: Axes | None = None
 
 
 class BatchBuilder:
