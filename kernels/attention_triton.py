@@ -64,7 +64,7 @@ def _attend_keys(
     segment_end, segment_tokens = FIRST_SEGMENT_TOKENS, FIRST_SEGMENT_TOKENS
     if EXACT and PREFILL:
         while segment_end <= start:
-            segment_end, segment_tokens = _next_segment(segment_end, segment_tokens)
+            segment_end, segment_tokens = next_segment(segment_end, segment_tokens)
     # Page numbers are read a tile ahead, which leaves every pipeline stage to the keys and values.
     pages = tl.load(table + (start + lanes).to(tl.uint32) // PAGE, start + lanes < end, 0)
     for first in range(start, end, KEYS):
@@ -80,7 +80,7 @@ def _attend_keys(
                 done_peak, done_total, done_acc = _fold(done_peak, done_total, done_acc, peak, tl.max(totals, 1), acc)
                 peak, total, acc = _empty(QUERIES, DIMS)
                 totals = tl.zeros([QUERIES, 16], tl.float32)
-                segment_end, segment_tokens = _next_segment(segment_end, segment_tokens)
+                segment_end, segment_tokens = next_segment(segment_end, segment_tokens)
         scores = tl.dot(q, k.T, input_precision="ieee")
         if not PREFILL or (first < clear_start) | (first + KEYS > clear_end):
             distances = positions[:, None] - keys[None, :]
@@ -104,7 +104,7 @@ def _attend_keys(
 
 
 @triton.jit
-def _next_segment(end: tl.tensor, tokens: tl.tensor) -> tuple[tl.tensor, ...]:
+def next_segment(end: tl.tensor, tokens: tl.tensor) -> tuple[tl.tensor, ...]:
     tokens = tl.where(end >= SEGMENT_GROWTH * tokens, 2 * tokens, tokens)
     return end + tokens, tokens
 

@@ -1,0 +1,85 @@
+import pytest
+import torch
+
+from baton.kernels import latent_long_triton, latent_work
+from tests.kernels.latent_cases import DEEPSEEK, SMALL, Latents
+from tests.kernels.paths import PATHS
+from tests.kernels.sm90 import compile_for_sm90
+
+
+def latents(path, lengths, **options):
+    sizes, dtype = {"cpu": (SMALL, torch.float32), "interpreter": (SMALL, torch.float16)}.get(
+        path, (DEEPSEEK, torch.bfloat16)
+    )
+    return Latents(path, lengths, sizes, dtype, **options)
+
+
+def filled(path, lengths, **options):
+    """The interpreter is slow, so there the CPU path fills the cache."""
+    case = latents(path, lengths, **options)
+    twin = case
+    if path == "interpreter" and case.cache.is_cpu:
+        twin = Latents("cpu", lengths, SMALL, torch.float16, **(options | {"exact": False}))
+        twin.cache = case.cache
+    twin.store_all()
+    return case
+
+
+@pytest.mark.parametrize("path", PATHS)
+@pytest.mark.parametrize("options", [{}, {"interleaved": False, "fp8_weights": True}], ids=["plain", "halves, fp8"])
+def test_decode_rows_and_chunks_match_expanded_attention(path, options):
+    case = latents(path, [19, 7, 1], **options)
+    for step in ([(0, 0, 15), (2, 0, 1), (1, 0, 6)], [(0, 15, 18)], [(1, 6, 7), (0, 18, 19)]):
+        case.assert_right(case.attend(step), step)
+    assert case.cache[0].isnan().all()
+
+
+@pytest.mark.parametrize("path", PATHS)
+def test_padded_batches_fold_many_splits_and_write_no_padding(path):
+    case = filled(path, [300, 70])
+    rows = [(1, 69, 70), (0, 299, 300)]
+    for step, pad_to, mixed in ((rows, 4, False), (rows, 8, False), ([(1, 61, 70), rows[1]], 16, True)):
+        case.assert_right(case.attend(step, pad_to, mixed), step)
+    assert case.cache[0].isnan().all()
+
+
+@pytest.mark.parametrize("path", PATHS[1:])
+def test_long_chunks_are_expanded_a_few_heads_at_a_time_and_within_a_limit(path, monkeypatch):
+    monkeypatch.setattr(latent_work, "LEAST_LONG_TOKENS", 8)
+    monkeypatch.setattr(latent_work, "MOST_LONG_KEYS", 200)
+    monkeypatch.setattr(latent_long_triton, "MOST_EXPANDED", 4 * 170)
+    case = filled(path, [150, 20, 40, 5])
+    step = [(0, 15, 150), (3, 4, 5), (1, 11, 20), (2, 31, 40)]
+    plan = case.builder._planner.plan_latent(case.builder._flatten(case.spans(step)), 0, 0)
+    assert len(plan.long_slots) == 170 and plan.absorbed.blocks
+    case.assert_right(case.attend(step), step)
+
+
+@pytest.mark.parametrize("path", PATHS)
+def test_exact_rows_do_not_depend_on_their_chunk_or_batch(path):
+    case = filled(path, [1030, 9], exact=True)
+    for start, end in ((510, 514), (1027, 1030)):
+        step = [(0, start, end), (1, 8, 9)]
+        chunk = case.attend(step)
+        case.assert_right(chunk, step)
+        for position in (start, end - 1):
+            assert torch.equal(case.attend([(0, position, position + 1)])[0], chunk[position - start])
+
+
+@pytest.mark.parametrize("path", PATHS)
+def test_an_fp8_cache_stays_near(path):
+    case, step = filled(path, [80, 20], fp8_cache=True), [(0, 79, 80), (1, 14, 20)]
+    case.assert_right(case.attend(step), step)
+
+
+def launch_all():
+    case = Latents("interpreter", [300], DEEPSEEK, torch.bfloat16)
+    for step in ([(0, 0, 300)], [(0, 299, 300)], [(0, 290, 299), (0, 299, 300)]):
+        case.attend(step)
+
+
+def test_the_kernels_compile_for_an_h100_without_spills():
+    kernels = compile_for_sm90(launch_all)
+    assert len(kernels) == 7
+    assert not [kernel.name for kernel in kernels if kernel.stack_bytes]
+    assert all("wgmma" in kernel.ptx for kernel in kernels if kernel.name in ("_split_kernel", "_long_kernel"))
