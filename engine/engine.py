@@ -22,6 +22,7 @@ class Engine:
         # How many have been launched.
         self.steps = 0
         self._in_flight: tuple[Plan, Callable[[], list[Sampled]]] | None = None
+        self._settled: Finished | None = None
 
     @property
     def busy(self) -> bool:
@@ -29,7 +30,10 @@ class Engine:
         return self._in_flight is not None or self.scheduler.has_retired_pages
 
     def launch(self, now: float, prepare: Callable[[Plan, float], None] | None = None) -> Plan:
-        """The first half of a step, which waits for no result. `prepare` sees the plan before the runner does."""
+        """The first half of a step, which waits only to draft. `prepare` sees the plan before the runner does."""
+        if self._in_flight and self.scheduler.awaits(self._in_flight[0]):
+            (before, wait), self._in_flight = self._in_flight, None
+            self._settled = Finished(before.spans, self.scheduler.settle(before, wait()))
         plan = self.scheduler.plan(now)
         if prepare:
             prepare(plan, now)
@@ -40,7 +44,7 @@ class Engine:
 
     def collect(self, launched: Plan) -> Finished:
         """The second half, which waits for the step before."""
-        finished = Finished([], [])
+        finished, self._settled = self._settled or Finished([], []), None
         if self._in_flight:
             plan, wait = self._in_flight
             finished = Finished(plan.spans, self.scheduler.commit(plan, wait()))
