@@ -14,6 +14,8 @@ from numpy.typing import NDArray
 from baton.engine.core.plan import Span
 from baton.engine.core.sequence import Sequence
 from baton.kernels.rope import Axes
+from baton.models.media import MediaConfig
+from baton.models.registry import Architecture
 from baton.proto.node_pb2 import Job
 
 Shifts = NDArray[np.int32]
@@ -61,3 +63,8 @@ class StepAxes:
         if (shifts := self._known.get(span.sequence)) is None:
             shifts = self._known[span.sequence] = job_shifts(span.sequence.job)
         return shifts.take(np.arange(span.start, span.end), axis=0, mode="clip")
+
+
+def step_axes(architecture: Architecture, max_rows: int, device: torch.device) -> StepAxes | None:
+    pair_axes = architecture.pair_axes if isinstance(architecture, MediaConfig) else ()
+    return StepAxes(pair_axes, max_rows, device) if pair_axes else None

@@ -8,10 +8,10 @@ if TYPE_CHECKING:
 
 class SequenceMedia(Protocol):
     def ready(self, start: int) -> bool:
-        """Whether all the embeddings from position `start` on are there. Encoding begins for any that are not."""
+        """Whether the embeddings from position `start` on are there. It begins any that are not, and forgets others."""
 
     def take(self, start: int, end: int, first_row: int) -> list[tuple[int, Any]]:
-        """The embeddings among these positions, each with its row. They are forgotten once `end` has passed them."""
+        """Once it is ready from `start`: the embeddings among these positions, each with its first row."""
 
 
 class Encoders(Protocol):
