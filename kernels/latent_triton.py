@@ -172,11 +172,11 @@ def _fold_in_order(
 def _fold_at_once(
     sums: tl.tensor, stats: tl.tensor, first: tl.tensor, count: tl.tensor, HEADS: tl.constexpr, DIMS: tl.constexpr
 ) -> tl.tensor:
-    at, real = (first + tl.arange(0, MOST_SPLITS) * HEADS)[:, None], (tl.arange(0, MOST_SPLITS) < count)[:, None]
-    partials = tl.load(sums + at * DIMS + tl.arange(0, DIMS)[None, :], real, 0.0)
+    at, real = first + tl.arange(0, MOST_SPLITS) * HEADS, tl.arange(0, MOST_SPLITS) < count
+    partials = tl.load(sums + at[:, None] * DIMS + tl.arange(0, DIMS)[None, :], real[:, None], 0.0)
     peaks, totals = tl.load(stats + 2 * at, real, NO_PEAK), tl.load(stats + 2 * at + 1, real, 0.0)
-    weights = tl.exp2(peaks - tl.max(peaks, 0, keep_dims=True))
-    return tl.sum(partials * (weights / tl.sum(weights * totals, 0, keep_dims=True)), 0)
+    weights = tl.exp2(peaks - tl.max(peaks))
+    return tl.sum(partials * weights[:, None], 0) * (1 / tl.sum(weights * totals))
 
 
 @triton.jit
@@ -214,10 +214,10 @@ def attend(
     dims, early = padded(layer.rank), launches_early(out)
     arguments = absorbed, rotated, cache, work.words, rotated.stride(0), layer.softmax_scale * math.log2(math.e)
 
-    def options(tile: Tile) -> dict[str, int]:
+    def options(tile: Tile) -> dict[str, int | None]:
         sizes = {"HEADS": heads, "GROUP": work.plan.group, "NOPE": layer.nope, "ROPE": layer.rope, "RANK": layer.rank}
         tiling = {"QUERIES": tile.queries, "KEYS": tile.keys, "DIMS": dims, "ROPE_DIMS": padded(layer.rope)}
-        launch = {"num_warps": tile.warps, "num_stages": tile.stages, "enable_fp_fusion": False}
+        launch = {"num_warps": tile.warps, "num_stages": tile.stages, "maxnreg": tile.registers, "enable_fp_fusion": False}
         return {"PAGE": geometry.page_size, **sizes, **tiling, **launch}
 
     if plan.blocks:
@@ -234,7 +234,7 @@ def attend(
         _fold_kernel[len(work.folds) // FOLD_WORDS.value, heads, strips](
             work.folds, sums, stats, *((out, layer.expansion, layer.scales) if fused else (absorbed, None, None)),
             heads, layer.nope, layer.value_dim, layer.rank, dims, geometry.exact, early,
-            launch_pdl=early, num_warps=8 if fused else 4, enable_fp_fusion=False,
+            launch_pdl=early, num_warps=8, enable_fp_fusion=False,
         )  # fmt: skip
     if not fused:
         to_values(absorbed, layer, out)

@@ -74,7 +74,10 @@ def choose_tiles(geometry: Geometry, shared_bytes: int) -> LatentTiles:
     narrow, wide, long = Tile(16, 64, 8, 2), Tile(32, 64, 8, 2), Tile(128, 64, 8, 3)
     if geometry.exact:
         return LatentTiles(narrow, narrow, long)
-    return LatentTiles(narrow if geometry.heads <= narrow.queries else wide, wide, long)
+    if geometry.heads > narrow.queries:
+        return LatentTiles(wide, wide, long)
+    # Leaves registers for the kernel before, so that splits can start early.
+    return LatentTiles(narrow._replace(registers=192), wide, long)
 
 
 class LatentPlanner(WorkPlanner):
