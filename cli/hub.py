@@ -22,6 +22,8 @@ SMALL_FILES = (
     "added_tokens.json",
     "chat_template.jinja",
     "chat_template.json",
+    "preprocessor_config.json",
+    "processor_config.json",
     "sentence_bert_config.json",
     "config_sentence_transformers.json",
     "merges.txt",

@@ -11,7 +11,7 @@ import uvloop
 
 from baton.cli.up import command_line
 from baton.cluster.errors import StartError
-from baton.cluster.model_files import has_tokenizer, read_json_object
+from baton.cluster.model_files import has_tokenizer, language_config, read_json_object
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON in place of the table.")
 
@@ -45,7 +45,7 @@ def frontend(model: str | None, streams: int, duration: float, num_requests: int
         if model is None:
             write_model(Path(scratch))
         folder = resolve_model(model or scratch, None, with_weights=False)
-        vocab_size = read_json_object(folder / "config.json").get("vocab_size")
+        vocab_size = language_config(read_json_object(folder / "config.json")).get("vocab_size")
         if not (has_tokenizer(folder) and isinstance(vocab_size, int)):
             raise StartError(f"{model} needs tokenizer files and a vocab_size, since detokenising is measured too")
         report = uvloop.run(measure(str(folder), vocab_size, command_line, streams, duration, num_requests))

@@ -4,8 +4,10 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, TypedDict, cast
 
+from baton.client.media import media_input
 from baton.cluster.errors import RequestError
 from baton.proto import inference_pb2 as pb
+from baton.proto.media_pb2 import MEDIA_KIND_AUDIO, MEDIA_KIND_IMAGE
 
 # A message or a tool, as OpenAI's API spells it.
 Json = Mapping[str, Any]
@@ -13,6 +15,13 @@ Prompt = str | Sequence[int] | Sequence[Json] | pb.GenerateRequest
 
 TOOL_CHOICES = {"auto": pb.TOOL_CHOICE_AUTO, "none": pb.TOOL_CHOICE_NONE, "required": pb.TOOL_CHOICE_REQUIRED}
 GRAMMARS = ("json_schema", "regex", "ebnf", "choices")
+MEDIA_OPTIONS = {"image_data": MEDIA_KIND_IMAGE, "audio_data": MEDIA_KIND_AUDIO}
+# By a part's type: its kind, and the key of its source.
+MEDIA_PARTS = {
+    "image_url": (MEDIA_KIND_IMAGE, "url"),
+    "audio_url": (MEDIA_KIND_AUDIO, "url"),
+    "input_audio": (MEDIA_KIND_AUDIO, "data"),
+}
 
 
 class Options(TypedDict, total=False):
@@ -48,6 +57,9 @@ class Options(TypedDict, total=False):
     cache_salt: str
     priority: int
     suffix: str
+    # A file's bytes, its base64 or a URL, for each placeholder in a prompt of text or token ids.
+    image_data: bytes | str | Sequence[bytes | str] | None
+    audio_data: bytes | str | Sequence[bytes | str] | None
     return_logprob: bool
     top_logprobs_num: int
     logprob_start_len: int
@@ -116,6 +128,9 @@ def _wire_fields(name: str, value: Any) -> dict[str, Any]:
             return {"custom_params_json": json.dumps(value)}
         case "session" | "after":
             return {"session_params": {"id" if name == "session" else "rid": value}}
+        case "image_data" | "audio_data":
+            sources = [value] if isinstance(value, bytes | str) else value
+            return {"media": [media_input(MEDIA_OPTIONS[name], source, name) for source in sources]}
         case "tools":
             return {name: [_tool(**tool.get("function", tool)) for tool in value]}
         case "tool_choice" if isinstance(value, str):
@@ -138,9 +153,24 @@ def _prompt(prompt: Prompt) -> pb.GenerateRequest:
 def _message(message: Json) -> pb.ChatMessage:
     fields = {name: value for name, value in message.items() if value is not None}
     if not isinstance(fields.get("content", ""), str):
-        fields["parts"] = [part["text"] for part in fields.pop("content")]
+        fields |= _parts(fields.pop("content"))
     fields["tool_calls"] = [{"id": call.get("id"), **call["function"]} for call in fields.get("tool_calls", ())]
     return pb.ChatMessage(**fields)
+
+
+def _parts(content: Sequence[Json]) -> dict[str, Any]:
+    texts: list[str] = []
+    media = []
+    for part in content:
+        if (name := part.get("type")) not in MEDIA_PARTS:
+            texts.append(part["text"])
+            continue
+        (kind, key), held = MEDIA_PARTS[name], part[name]
+        if isinstance(held, Mapping) and held.get("detail") == "low":
+            raise RequestError("detail is not supported as low: the model's processor sizes every image.", "prompt")
+        source = held[key] if isinstance(held, Mapping) else held
+        media.append({"input": media_input(kind, source, name), "after_texts": len(texts)})
+    return {"parts": texts, "media": media}
 
 
 def _tool(parameters: Json | None = None, **fields: Any) -> pb.Tool:

@@ -14,7 +14,6 @@ from baton.gateway.conversation import (
     set_content,
     set_template_kwargs,
     set_tools,
-    texts_of,
 )
 from baton.gateway.fields import Count, Fields, Int64, Name, Neutral, either, json_text
 from baton.gateway.openai import OpenAIReply, OpenAIRequest
@@ -64,7 +63,7 @@ class Message(Fields):
             role=self.role, name=self.name, tool_call_id=self.tool_call_id, reasoning_content=reasoning
         )
         if self.content is not None:
-            set_content(message, texts_of(self.content, f"{path}.content", "text"))
+            set_content(message, self.content, f"{path}.content", "text", "image_url", "input_audio", "audio_url")
         elif self.role != "assistant":
             raise RequestError(f"{path}.content is required.", f"{path}.content")
         for index, value in enumerate(self.tool_calls or ()):

@@ -7,6 +7,7 @@ from msgspec import Meta
 
 from baton.cluster.errors import RequestError
 from baton.gateway.fields import MAX_LIST_ITEMS, Fields, Name, Neutral, json_text
+from baton.gateway.media import PART_READERS
 from baton.gateway.reply import Json
 from baton.proto import inference_pb2 as pb
 
@@ -71,7 +72,18 @@ def texts_of(content: Content, path: str, *types: str) -> list[str]:
     return texts
 
 
-def set_content(message: pb.ChatMessage, texts: list[str]) -> None:
+def set_content(message: pb.ChatMessage, content: Content, path: str, *types: str) -> None:
+    """`types` are the route's names for the parts that it takes, text or media."""
+    if isinstance(content, str):
+        message.content = content
+        return
+    texts: list[str] = []
+    for index, part in enumerate(content):
+        part_path = f"{path}[{index}]"
+        if read := PART_READERS.get(require_type(part, part_path, *types)):
+            message.media.add(input=read(part, part_path), after_texts=len(texts))
+        else:
+            texts.append(TextPart.parse(part, part_path).text)
     if len(texts) == 1:
         message.content = texts[0]
     else:

@@ -9,10 +9,23 @@ from msgspec.structs import asdict
 
 from baton.cluster.errors import RequestError
 from baton.gateway.batch import MAX_BATCH_CHOICES, copies
-from baton.gateway.fields import MAX_NAME_CHARS, Count, Fields, Int32, Int64, Name, Neutral, Sampling, either
+from baton.gateway.fields import (
+    MAX_LIST_ITEMS,
+    MAX_NAME_CHARS,
+    Count,
+    Fields,
+    Int32,
+    Int64,
+    Name,
+    Neutral,
+    Sampling,
+    either,
+)
+from baton.gateway.media import Source, read_source
 from baton.gateway.native_reply import GenerateReply
 from baton.gateway.reply import Call, Json
 from baton.proto import inference_pb2 as pb
+from baton.proto.media_pb2 import MEDIA_KIND_AUDIO, MEDIA_KIND_IMAGE
 
 DEFAULT_MAX_NEW_TOKENS = 128
 # Each kind of prompt, and how many lists deep one prompt is.
@@ -25,6 +38,10 @@ PER_ITEM = {
     "token_ids_logprob": 1,
     **PROMPTS,
 }
+# A list of these has one prompt's files, or in a batch, each prompt's file or files.
+MEDIA = {"image_data": MEDIA_KIND_IMAGE, "audio_data": MEDIA_KIND_AUDIO}
+
+Sources = Source | Annotated[list[Any], Meta(max_length=MAX_LIST_ITEMS)]
 
 
 class NativeSampling(Sampling, kw_only=True):
@@ -51,6 +68,8 @@ class GenerateRequest(Fields, kw_only=True):
     text: str | None = None
     input_ids: list[Int64] | None = None
     input_embeds: list[list[float]] | None = None
+    image_data: Sources | None = None
+    audio_data: Sources | None = None
     sampling_params: dict[str, Any] | None = None
     stream: bool = False
     rid: Name = ""
@@ -71,10 +90,8 @@ class GenerateRequest(Fields, kw_only=True):
 
     ignored: ClassVar[frozenset[str]] = frozenset({"log_metrics", "no_logs", "conversation_id", "routing_key"})
     unsupported: ClassVar[Neutral] = {
-        "image_data": ([],),
         "video_data": ([],),
-        "audio_data": ([],),
-        "modalities": ([],),
+        "modalities": ([], ["image"], ["multi-images"], ["audio"]),
         "return_routed_experts": (False,),
     }
 
@@ -100,6 +117,11 @@ class GenerateRequest(Fields, kw_only=True):
             request.input_ids.ids.extend(self.input_ids)
         if self.input_embeds is not None:
             request.input_embeds.CopyFrom(_matrix(self.input_embeds))
+        for name, kind in MEDIA.items():
+            if (sources := getattr(self, name)) not in (None, []):
+                listed = sources if isinstance(sources, list) else [sources]
+                request.media.extend(read_source(kind, source, name) for source in listed)
+                names["media"] = name
         if self.session_params:
             session = SessionParams.parse(self.session_params, "session_params")
             request.session_params.CopyFrom(pb.SessionParams(**asdict(session)))
@@ -156,6 +178,8 @@ def _split(body: Any) -> tuple[Any, list[Json]]:
     if not lists:
         return body, []
     prompt = _prompt_name(body)
+    if prompt in lists:
+        lists |= {name: body[name] for name in MEDIA if isinstance(body.get(name), list) and body[name]}
     count = len(lists[prompt]) if prompt in lists else 1
     if not 0 < count <= MAX_BATCH_CHOICES:
         raise RequestError(f"{prompt} must hold 1 to {MAX_BATCH_CHOICES} prompts.", prompt)

@@ -24,6 +24,8 @@ from baton.gateway.responses_reply import ResponsesReply
 from baton.proto import inference_pb2 as pb
 
 NAMES = conversation_names("input") | {"max_new_tokens": "max_output_tokens"}
+TEXT_PARTS = ("input_text", "output_text")
+INPUT_PARTS = (*TEXT_PARTS, "input_image", "input_audio")
 
 
 class Item(Fields):
@@ -41,9 +43,9 @@ class MessageItem(Item):
     content: Content
 
     def add_to(self, chat: pb.Chat, path: str) -> None:
-        texts = texts_of(self.content, f"{path}.content", "input_text", "output_text")
         if self.role != "assistant":
-            return set_content(chat.messages.add(role=self.role), texts)
+            return set_content(chat.messages.add(role=self.role), self.content, f"{path}.content", *INPUT_PARTS)
+        texts = texts_of(self.content, f"{path}.content", *TEXT_PARTS)
         return _assistant_turn(chat, joins_text=False).parts.extend(texts)
 
 
@@ -64,7 +66,7 @@ class FunctionOutputItem(Item):
 
     def add_to(self, chat: pb.Chat, path: str) -> None:
         message = chat.messages.add(role="tool", tool_call_id=self.call_id, name=self.name)
-        set_content(message, texts_of(self.output, f"{path}.output", "input_text", "output_text"))
+        set_content(message, self.output, f"{path}.output", *INPUT_PARTS)
 
 
 class ReasoningItem(Item):

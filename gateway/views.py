@@ -10,6 +10,7 @@ from baton.gateway.reply import Json
 from baton.proto import cluster_pb2
 from baton.proto import inference_pb2 as pb
 from baton.proto.cluster_pb2 import Holdings, Member, ModelState, Pause
+from baton.proto.media_pb2 import MEDIA_KIND_AUDIO, MEDIA_KIND_IMAGE
 
 
 def model_view(model: pb.ListModelsResponse.Model) -> Json:
@@ -54,8 +55,8 @@ def model_info_view(info: pb.ModelInfo) -> Json:
         "model_type": info.model_type,
         "architectures": list(info.architectures),
         "is_generation": info.is_generation,
-        "has_image_understanding": False,
-        "has_audio_understanding": False,
+        "has_image_understanding": MEDIA_KIND_IMAGE in info.media_kinds,
+        "has_audio_understanding": MEDIA_KIND_AUDIO in info.media_kinds,
         "context_length": info.context_length or None,
         "vocab_size": info.vocab_size or None,
         "hidden_size": info.hidden_size or None,

@@ -5,7 +5,7 @@ import logging
 import math
 import secrets
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import TypeVar
@@ -23,6 +23,8 @@ from baton.router.grammar import UntriedGrammar
 from baton.router.intake import Intake, Prepared
 from baton.router.journal import Held, Journal
 from baton.router.limits import Limits
+from baton.router.media.inputs import media_inputs
+from baton.router.media.worker import Encoded
 from baton.router.observers import Observers
 from baton.router.open_request import OpenRequest
 from baton.router.pool import Pool
@@ -204,7 +206,9 @@ class Admission:
                 elif time.monotonic() - arrived >= self._node_wait_s:
                     raise self._dispatcher.no_node_error(request.generates)
                 await asyncio.sleep(LIMITS_POLL_S)
-            read = partial(self._read, request, message, limits, history, times)
+            if encoded := await self.intake.media.prepare(message):
+                self.intake.media.hold(request, encoded, copies=len(request.indices))
+            read = partial(self._read, request, message, limits, history, times, encoded)
             try:
                 prepared, choices = await self.in_thread(read)
             except UntriedGrammar:
@@ -220,9 +224,10 @@ class Admission:
         limits: Limits,
         history: History | None,
         times: tuple[float, float],
+        encoded: Sequence[Encoded] = (),
         may_try_grammar: bool = False,
     ) -> tuple[Prepared, list[Choice]]:
-        prepared = self.intake.prepare_checked(message, limits, history, may_try_grammar)
+        prepared = self.intake.prepare_checked(message, limits, history, may_try_grammar, encoded)
         prepared.job.rid, prepared.job.traceparent = request.rid, request.traceparent
         choices = request.build_choices(message, prepared, self.intake, times)
         self._dispatcher.fleet.hash_ahead(choices[0].journal.keys)
@@ -262,6 +267,7 @@ class Admission:
             self._open_choices[request.generates] -= len(request.indices)
         for pending in self._pending.pop(request, ()):
             pending.cancel()
+        self.intake.media.release(request)
         on_end(request.tag)
         if batch:
             batch.on_end(request)
@@ -292,6 +298,8 @@ def _refuse(request: OpenRequest, error: Exception) -> None:
 def _is_quick(message: pb.GenerateRequest) -> bool:
     params = message.sampling_params
     if params.n > 1 or params.logit_bias or params.HasField("grammar") or message.HasField("session_params"):
+        return False
+    if media_inputs(message):
         return False
     if message.HasField("input_ids") and not message.HasField("resume"):
         return len(message.input_ids.ids) <= INLINE_TOKEN_IDS

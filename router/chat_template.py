@@ -56,6 +56,8 @@ class ChatTemplate:
             message = "continue_final_message and add_generation_prompt cannot both be true"
             raise RequestError(message, "continue_final_message")
         last = messages[-1]
+        if isinstance(last["content"], list) and "text" not in last["content"][-1]:
+            last["content"].append({"type": "text", "text": ""})
         holder, key = (last["content"][-1], "text") if isinstance(last["content"], list) else (last, "content")
         holder[key] = f"{holder[key] or ''}{END_OF_TEXT} "
         text, found, rest = self._run(messages, tools, False, variables).rpartition(END_OF_TEXT)

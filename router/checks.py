@@ -3,6 +3,7 @@
 from baton.cluster.errors import RequestError
 from baton.proto import inference_pb2 as pb
 from baton.router.limits import check_size
+from baton.router.media.inputs import chat_inputs, media_field, media_inputs
 from baton.router.sampling import check_sampling
 
 MAX_RID_CHARACTERS = 256
@@ -50,7 +51,8 @@ def check_chat(chat: pb.Chat) -> None:
     if not chat.messages:
         raise RequestError("the prompt is empty: messages has nothing in it", "messages")
     check_size("messages", len(chat.messages), MAX_MESSAGES, "items")
-    check_size("messages", chat.ByteSize(), MAX_PROMPT_BYTES, "bytes")
+    if (size := chat.ByteSize()) > MAX_PROMPT_BYTES:  # files have a limit of their own
+        check_size("messages", size - sum(len(each.data) for each in chat_inputs(chat)), MAX_PROMPT_BYTES, "bytes")
     for index, message in enumerate(chat.messages):
         if not message.role:
             raise RequestError(f"messages[{index}] has no role", "role")
@@ -76,6 +78,8 @@ def _check_prompt(request: pb.GenerateRequest) -> None:
         if kind != "text":
             raise RequestError("suffix needs a prompt that is text", "suffix")
         check_size("suffix", len(suffix.encode()), MAX_PROMPT_BYTES, "bytes")
+    if request.media and (suffix or kind not in ("text", "input_ids")):
+        raise RequestError("media goes with a prompt of text or input_ids alone; messages hold their own", "media")
     if kind == "chat":
         check_chat(request.chat)
     elif kind == "input_embeds":
@@ -118,6 +122,9 @@ def _check_session(request: pb.GenerateRequest) -> None:
         raise RequestError("n must be 1 in a session; several requests may continue the same one", "n")
     if (kind := request.WhichOneof("prompt")) in ("input_embeds", "pair"):
         raise RequestError(f"a session takes text, chat or input_ids, not {kind}", kind)
+    if media_inputs(request):
+        advice = "send the whole conversation, whose earlier turns the cache still holds"
+        raise RequestError(f"a session takes no images or audio; {advice}", media_field(request))
 
 
 def _check_resume(request: pb.GenerateRequest) -> None:

@@ -2,13 +2,14 @@
 
 import secrets
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from baton.cluster.errors import RequestError, StartError
-from baton.cluster.model_files import read_json_object
+from baton.cluster.model_files import language_config, read_json_object
+from baton.cluster.settings import Settings
 from baton.proto import inference_pb2 as pb
 from baton.proto.node_pb2 import Job
 from baton.router.changes.wanted import Wanted
@@ -17,9 +18,13 @@ from baton.router.checks import MAX_PROMPT_BYTES, check_chat, check_request, pro
 from baton.router.grammar import Grammars
 from baton.router.job_sizes import MAX_REPORT_BYTES, check_sizes
 from baton.router.limits import Limits, check_size, check_token_ids, too_long
+from baton.router.media.inputs import media_field
+from baton.router.media.placeholders import Placeholders, digest_of_all
+from baton.router.media.preparer import MediaPreparer
+from baton.router.media.worker import Encoded
 from baton.router.pooling import Pooler
 from baton.router.preferences import Preferences
-from baton.router.prompts import PromptReader, embeds_namespace
+from baton.router.prompts import Prompt, PromptReader, embeds_namespace
 from baton.router.sampling import add_extras, read_defaults, resolve_sampling
 from baton.router.sessions import History
 from baton.router.tokenizer import DEFAULT_OPTIONS, TextOptions, Tokenizer, load_tokenizer
@@ -47,6 +52,7 @@ class Intake:
         preferred_sampling_params: str = "{}",
         pooler: Pooler | None = None,
         wanted: Wanted | None = None,
+        media: MediaPreparer | None = None,
     ) -> None:
         self._model_name = served_model_name
         self._wanted = wanted or Wanted(served_model_name)
@@ -60,14 +66,18 @@ class Intake:
             raise StartError(f"{generation_path.name}: max_new_tokens must be a positive integer")
         self._default_new_tokens = default_new_tokens
         self._end_tokens = _end_tokens(config, "config.json") | _end_tokens(generation_config, generation_path.name)
+        self._end_tokens = self._end_tokens or _end_tokens(language_config(config), "config.json")
         self.pooler = pooler or Pooler(folder)
         self.tokenizer = load_tokenizer(folder, text_options)
         if self.tokenizer and self.tokenizer.eos_token_id is not None:
             self._end_tokens.add(self.tokenizer.eos_token_id)
         self._prompts = PromptReader(self.tokenizer)
+        self.media = media or MediaPreparer(Settings(model=str(folder)))
+        processor, tokenizer = self.media.processor, self.tokenizer
+        self._placeholders = Placeholders(processor, tokenizer) if processor and tokenizer else None
         # By the size of the vocabulary, which only a node can tell.
         self._grammars: dict[int, Grammars] = {}
-        self._preferences.check_model(config.get("vocab_size"), has_tokenizer=self.tokenizer is not None)
+        self._preferences.check_model(language_config(config).get("vocab_size"), has_tokenizer=tokenizer is not None)
 
     def check(self, request: pb.GenerateRequest) -> None:
         """Fills in the preferred values, and refuses whatever can be refused without tokenising and without a node."""
@@ -75,6 +85,7 @@ class Intake:
         self.pooler.check(request)
         self._preferences.apply(request)
         check_request(request)
+        self.media.check(request)
         if self.tokenizer is None:
             params = request.sampling_params
             if (field := prompt_field(request)) not in ("input_ids", "input_embeds"):
@@ -85,19 +96,26 @@ class Intake:
             if kind := params.WhichOneof("grammar"):
                 raise RequestError(f"this model has no tokenizer, so it cannot follow {kind}", kind)
 
-    def prepare(self, request: pb.GenerateRequest, limits: Limits) -> Prepared:
+    def prepare(self, request: pb.GenerateRequest, limits: Limits, encoded: Sequence[Encoded] = ()) -> Prepared:
         """Checks everything, and tokenises. A long prompt or a grammar takes a while, so call this in a thread."""
         self.check(request)
-        return self.prepare_checked(request, limits)
+        return self.prepare_checked(request, limits, encoded=encoded)
 
     def prepare_checked(
-        self, request: pb.GenerateRequest, limits: Limits, history: History | None = None, may_try_grammar: bool = True
+        self,
+        request: pb.GenerateRequest,
+        limits: Limits,
+        history: History | None = None,
+        may_try_grammar: bool = True,
+        encoded: Sequence[Encoded] = (),
     ) -> Prepared:
         """The same, for a request that has passed `check`. Unless `may_try_grammar`, it can raise UntriedGrammar."""
         prompt = self._prompts.read(request, limits, history.tokens if history else ())
+        if encoded:
+            prompt = self._with_media(prompt, encoded, prompt_field(request))
         length = len(prompt.tokens)
         session_room = history.room_tokens + len(history.tokens) - length if history else sys.maxsize
-        accepted = self._accept(request, length, limits, session_room)
+        accepted = self._accept(request, prompt, limits, session_room)
         job = Job(
             prompt_length=length,
             max_length=length + accepted.max_new_tokens,
@@ -126,15 +144,16 @@ class Intake:
             job.tokens.extend(request.resume.output_ids)
         return Prepared(accepted, job, prompt.chat)
 
-    def tokenize(self, request: pb.TokenizeRequest) -> list[int]:
-        """As a prompt would be. Call this in a thread."""
+    def tokenize(self, request: pb.TokenizeRequest, encoded: Sequence[Encoded] = ()) -> list[int]:
+        """As a prompt would be, with its media as `encoded`. Call this in a thread."""
         self._wanted.check_model(request.model)
         tokenizer, is_told = self._need_tokenizer(), request.HasField("add_special_tokens")
         if request.HasField("chat"):
             if request.add_special_tokens:
                 raise RequestError("add_special_tokens is for text; a chat template adds its own", "add_special_tokens")
             check_chat(request.chat)
-            return tokenizer.encode(tokenizer.render_chat(request.chat), add_special_tokens=False)
+            tokens = tokenizer.encode(tokenizer.render_chat(request.chat), add_special_tokens=False)
+            return list(self._with_media(Prompt(tokens), encoded, "messages").tokens) if encoded else tokens
         if not request.HasField("text"):
             raise RequestError("there is nothing to tokenise: give text or chat", "prompt")
         check_size("text", len(request.text.encode()), MAX_PROMPT_BYTES, "bytes")
@@ -153,20 +172,21 @@ class Intake:
 
     def describe(self, limits: Limits | None) -> pb.ModelInfo:
         """Sizes are the nodes', or else those of config.json."""
-        config, tokenizer = self._config, self.tokenizer
+        config, tokenizer, processor = self._config, self.tokenizer, self.media.processor
         return pb.ModelInfo(
             served_model_name=self._model_name,
             model_type=config.get("model_type"),
             architectures=config.get("architectures"),
             is_generation=self.pooler.generates,
             context_length=limits.max_length if limits else 0,
-            vocab_size=limits.vocab_size if limits else config.get("vocab_size"),
-            hidden_size=limits.hidden_size if limits else config.get("hidden_size"),
+            vocab_size=limits.vocab_size if limits else language_config(config).get("vocab_size"),
+            hidden_size=limits.hidden_size if limits else language_config(config).get("hidden_size"),
             preferred_sampling_params_json=self._preferences.json,
             tool_call_parser=tokenizer.tool_call_parser if tokenizer else "",
             reasoning_parser=tokenizer.reasoning_parser if tokenizer else "",
             logit_processors=sorted(limits.processors) if limits else (),
             weight_version=self._wanted.state.weights.version,
+            media_kinds=[processor.kind] if processor and not self.media.obstacle else [],
         )
 
     def _need_tokenizer(self) -> Tokenizer:
@@ -174,14 +194,23 @@ class Intake:
             raise RequestError("this model has no tokenizer", "model")
         return self.tokenizer
 
-    def _accept(self, request: pb.GenerateRequest, length: int, limits: Limits, session_room: int) -> pb.Accepted:
+    def _with_media(self, prompt: Prompt, encoded: Sequence[Encoded], field: str) -> Prompt:
+        assert self._placeholders is not None
+        tokens, media = self._placeholders.expand(prompt.tokens, encoded, field)
+        return Prompt(tokens, prompt.chat, media=media)
+
+    def _accept(self, request: pb.GenerateRequest, prompt: Prompt, limits: Limits, session_room: int) -> pb.Accepted:
         """Makes the choices that the request left open, or takes those of the router that began it."""
         params, earlier = request.sampling_params, request.resume.accepted
+        length, media_digest = len(prompt.tokens), digest_of_all(prompt.media)
+        counted = " with its media" * bool(prompt.media)
         room, least = limits.max_length - length, 0 if wants_no_token(request) else 1
         if room < least:
-            size = f"the prompt has {length} tokens" + " and the reply needs at least 1" * least
+            size = f"the prompt has {length} tokens{counted}" + " and the reply needs at least 1" * least
             raise too_long(size, length + least, limits, prompt_field(request))
         if request.HasField("resume"):
+            if earlier.media_digest != media_digest:
+                raise RequestError("the images or clips are not those that were accepted", media_field(request))
             if earlier.prompt_tokens != length:
                 message = f"the prompt has {length} tokens, but had {earlier.prompt_tokens} when it was accepted"
                 raise RequestError(message, "prompt_tokens")
@@ -194,9 +223,9 @@ class Intake:
             wanted = self._preferences.max_new_tokens or params.default_max_new_tokens or self._default_new_tokens
             default = min(default, max(wanted, params.min_new_tokens), max(session_room, 1))
             max_new_tokens = params.max_new_tokens if params.HasField("max_new_tokens") else default * least
-        if max_new_tokens > room:
-            size = f"the prompt's {length} tokens and {max_new_tokens} new tokens make {length + max_new_tokens}"
-            raise too_long(size, length + max_new_tokens, limits, "max_new_tokens")
+        if (total := length + max_new_tokens) > limits.max_length:
+            size = f"the prompt's {length} tokens{counted} and {max_new_tokens} new tokens make {total}"
+            raise too_long(size, total, limits, "max_new_tokens")
         digest = self._wanted.digest_for(request)
         asked = request.model if request.model not in ("", self._model_name) else request.lora_path
         return pb.Accepted(
@@ -207,6 +236,7 @@ class Intake:
             max_new_tokens=max_new_tokens,
             adapter_digest=digest,
             weights_id=earlier.weights_id,
+            media_digest=media_digest,
         )
 
     def _add_ending(

@@ -39,10 +39,10 @@ def report_bytes(request: pb.GenerateRequest, job: Job, hidden_size: int) -> dic
 
 def check_sizes(request: pb.GenerateRequest, job: Job, hidden_size: int) -> None:
     choices = request.sampling_params.n or 1
-    if choices > 1 or request.HasField("input_embeds") or job.sampling.HasField("grammar"):
-        size = job.ByteSize()
-        _check("the prompt and its grammar", size, MAX_JOB_BYTES, request.WhichOneof("prompt") or "")
-        _check(f"{choices} copies of the prompt and its grammar", choices * size, MAX_COPIES_BYTES, "n")
+    if choices > 1 or job.media or request.HasField("input_embeds") or job.sampling.HasField("grammar"):
+        size, extra = job.ByteSize(), "media" if job.media else "grammar"
+        _check(f"the prompt and its {extra}", size, MAX_JOB_BYTES, request.WhichOneof("prompt") or "")
+        _check(f"{choices} copies of the prompt and its {extra}", choices * size, MAX_COPIES_BYTES, "n")
     if sizes := report_bytes(request, job, hidden_size):
         what = f"what {' and '.join(sizes)} would return for {choices} x {job.prompt_length} prompt tokens"
         _check(what, choices * sum(sizes.values()), MAX_REPORT_BYTES, max(sizes, key=sizes.__getitem__))

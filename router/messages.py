@@ -9,11 +9,13 @@ import msgspec
 from baton.cluster.errors import RequestError
 from baton.proto import inference_pb2 as pb
 from baton.router.call_formats import MISTRAL_ID_CHARACTERS, CallFormat
+from baton.router.media.inputs import KIND_NAMES
 from baton.router.template_habits import Habits
 from baton.router.tools import read_tools
 
 Json = dict[str, Any]
 
+RESULT_END = "\n</tool_response>"
 TOOLS_PROMPT = """\
 You can call these functions:
 <tools>
@@ -50,9 +52,11 @@ def _read_message(message: pb.ChatMessage, habits: Habits, calls: CallFormat) ->
     role = message.role
     like = "system" if role == "developer" else role
     fields: Json = {"role": role if habits.knows_developer else like, "content": message.content}
-    if message.parts:
-        if fields["content"]:
-            raise RequestError("a message has both content and parts", "messages")
+    if message.parts and message.content:
+        raise RequestError("a message has both content and parts", "messages")
+    if message.media:
+        fields["content"] = _mixed_parts(message)
+    elif message.parts:
         parts = [{"type": "text", "text": text} for text in message.parts]
         fields["content"] = parts if like in habits.takes_parts else "".join(message.parts)
     if message.name:
@@ -73,6 +77,19 @@ def _read_message(message: pb.ChatMessage, habits: Habits, calls: CallFormat) ->
             for call in message.tool_calls
         ]
     return fields
+
+
+def _mixed_parts(message: pb.ChatMessage) -> list[Json]:
+    """A template gets only the kind of each file. Some look at a part's type, and others at its keys."""
+    texts = message.parts or filter(None, [message.content])
+    parts: list[Json] = [{"type": "text", "text": text} for text in texts]
+    places = [each.after_texts for each in message.media]
+    if places != sorted(places) or places[-1] > len(parts):
+        raise RequestError("after_texts must not fall, nor pass the number of the message's texts", "messages")
+    for each in reversed(message.media):
+        kind = KIND_NAMES[each.input.kind]
+        parts.insert(each.after_texts, {"type": kind, kind: "", f"{kind}_url": ""})
+    return parts
 
 
 def _call_id(given: str, calls: CallFormat) -> str:
@@ -106,13 +123,14 @@ def _calls_as_text(messages: list[Json], calls: CallFormat) -> list[Json]:
     written: list[Json] = []
     for are_results, run in groupby(messages, lambda message: message["role"] == "tool"):
         if are_results:
-            results = (f"<tool_response>\n{_text(message)}\n</tool_response>" for message in run)
-            written.append({"role": "user", "content": "\n".join(results)})
+            pieces = [each for result in run for each in ("\n", "<tool_response>\n", result["content"], RESULT_END)]
+            written.append({"role": "user", "content": _joined(*pieces[1:])})
             continue
         for message in run:
             if functions := [call["function"] for call in message.pop("tool_calls", ())]:
                 text = calls.write([(function["name"], function["arguments"]) for function in functions])
-                message["content"] = "\n".join(filter(None, (_text(message), text)))
+                said = _joined(message["content"])
+                message["content"] = _joined(said, "\n", text) if said else text
             written.append(message)
     return written
 
@@ -125,13 +143,15 @@ def _explain_tools(messages: list[Json], tools: list[Json], habits: Habits, call
     prompt = TOOLS_PROMPT.format(tools=listed, example=calls.write([("function_name", '{"argument": "value"}')]))
     if not habits.takes_system:
         first = next((message for message in messages if message["role"] == "user"), messages[0])
-        first["content"] = f"{prompt}\n\n{_text(first)}"
+        first["content"] = _joined(f"{prompt}\n\n", first["content"])
     elif (first := messages[0])["role"] in ("system", "developer"):
-        first["content"] = f"{_text(first)}\n\n{prompt}"
+        first["content"] = _joined(first["content"], f"\n\n{prompt}")
     else:
         messages.insert(0, {"role": "system", "content": prompt})
 
 
-def _text(message: Json) -> str:
-    content = message["content"]
-    return content if isinstance(content, str) else "".join(part["text"] for part in content)
+def _joined(*contents: str | list[Json]) -> str | list[Json]:
+    """One text, unless there is media among them."""
+    lists = ([{"type": "text", "text": each}] if isinstance(each, str) else each for each in contents)
+    parts = [part for each in lists for part in each]
+    return "".join(part["text"] for part in parts) if all("text" in part for part in parts) else parts

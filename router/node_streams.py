@@ -33,7 +33,8 @@ class _Link:
         self.frames = Outgoing(RouterFrame)
 
     def submit(self, job: Job) -> None:
-        is_long = len(job.tokens) >= LONG_JOB_TOKENS  # and then sizing it costs as much as serialising it
+        # Sizing many tokens costs as much as serialising them.
+        is_long = len(job.tokens) >= LONG_JOB_TOKENS and not job.media
         size = 4 * len(job.tokens) + len(job.input_embeds) + job.sampling.ByteSize() if is_long else job.ByteSize()
         self.frames.message(1 + size * MESSAGE_WEIGHT // FRAME_BYTES).jobs.add().CopyFrom(job)
 

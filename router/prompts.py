@@ -8,6 +8,7 @@ import numpy as np
 
 from baton.cluster.errors import RequestError
 from baton.proto import inference_pb2 as pb
+from baton.proto.media_pb2 import Media
 from baton.proto.node_pb2 import Job
 from baton.router.chat import ChatPrompt
 from baton.router.checks import MAX_SALT_CHARACTERS, prompt_field
@@ -26,8 +27,10 @@ class Prompt(NamedTuple):
     second_segment: int = 0
     # The message that holds just these tokens, if there is one.
     packed: pb.TokenIds | None = None
+    media: Sequence[Media] = ()
 
     def copy_to(self, job: Job) -> None:
+        job.media.extend(self.media)
         if self.packed is None:
             job.tokens.extend(self.tokens)
             return

@@ -25,7 +25,7 @@ CUT_TOKENS = 4 * CUT_CHARS
 # Fields that are no parameters: the prompt, what the caller has received, its cache's salt and its session's id.
 CONTENT = frozenset(
     {"text", "input_ids", "input_embeds", "pair", "suffix", "messages", "tools", "chat_template_kwargs"}
-    | {"resume", "cache_salt", "id", "rid", "traceparent"}
+    | {"media", "resume", "cache_salt", "id", "rid", "traceparent"}
 )
 
 log = logging.getLogger(__name__)

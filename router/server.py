@@ -33,6 +33,7 @@ from baton.router.changes.wanted import Wanted
 from baton.router.dispatcher import Dispatcher
 from baton.router.dumps.recorder import recording
 from baton.router.intake import Intake
+from baton.router.media.preparer import MediaPreparer
 from baton.router.metrics import RouterCollector
 from baton.router.node_streams import NodeStreams
 from baton.router.peers import Peers
@@ -63,7 +64,10 @@ def _new_intake(settings: Settings, wanted: Wanted) -> Intake:
         settings.chat_template, settings.completion_template, settings.tool_call_parser, settings.reasoning_parser
     )
     pooler = Pooler(settings.model, settings.is_embedding, settings.json_model_override_args)
-    return Intake(settings.model, wanted.model_name, options, settings.preferred_sampling_params, pooler, wanted)
+    media = MediaPreparer(settings)
+    if media.processor and media.obstacle:
+        log.warning("only text is served: %s", media.obstacle)
+    return Intake(settings.model, wanted.model_name, options, settings.preferred_sampling_params, pooler, wanted, media)
 
 
 def _hand_over(admission: Admission) -> None:
@@ -148,3 +152,4 @@ async def _serve(settings: Settings, stop: asyncio.Event) -> None:
         service.close()
         await server.stop(FLUSH_TIMEOUT_S)
         await streams.close()
+        admission.intake.media.close()

@@ -149,8 +149,11 @@ class InferenceService(InferenceServicer):
         async with self._serving(context):
             admission, limits = self._admission, self._admission.limits()
             length = limits.max_length if limits else 0
+            intake = admission.intake
+            intake.media.check(request)
+            encoded = await intake.media.prepare(request)
             return await admission.in_thread(
-                lambda: pb.TokenizeResponse(token_ids=admission.intake.tokenize(request), context_length=length)
+                lambda: pb.TokenizeResponse(token_ids=intake.tokenize(request, encoded), context_length=length)
             )
 
     async def Detokenize(

@@ -33,7 +33,7 @@ def export_tokenizer(folder: str | Path) -> TokenizerExport:
     from transformers import AutoTokenizer
 
     tokenizer: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=False, local_files_only=True)
-    templates = tokenizer.chat_template or {}
+    templates = _processors_template(Path(folder)) or tokenizer.chat_template or {}
     return TokenizerExport(
         backend=tokenizer.backend_tokenizer.to_str(),
         split_special_tokens=tokenizer.split_special_tokens,
@@ -41,6 +41,22 @@ def export_tokenizer(folder: str | Path) -> TokenizerExport:
         special_tokens=tokenizer.special_tokens_map,
         eos_token_id=tokenizer.eos_token_id,
     )
+
+
+def _processors_template(folder: Path) -> str | None:
+    """Where a processor would not use its tokenizer's, which may know nothing of images or audio."""
+
+    def read(name: str) -> Any:
+        return json.loads((folder / name).read_bytes()) if (folder / name).is_file() else {}
+
+    if not (read("processor_config.json") or read("preprocessor_config.json")):
+        return None
+    template: str | None = (read("chat_template.json") | read("processor_config.json")).get("chat_template")
+    if template or (folder / "chat_template.jinja").is_file() or read("config.json").get("model_type") != "qwen2_audio":
+        return template
+    from transformers.models.qwen2_audio.processing_qwen2_audio import Qwen2AudioProcessor
+
+    return str(object.__new__(Qwen2AudioProcessor).default_chat_template)
 
 
 def cached_export(folder: Path) -> str:
