@@ -76,7 +76,7 @@ def check_encoder_flags(settings: Settings, device: torch.device, context_length
     backends = ("auto", "triton") if device.type == "cuda" else ("auto",)
     chunk_tokens, one_kernel = settings.chunked_prefill_size, "its attention is Triton's on a GPU and torch's on a CPU"
     for flag, is_set, reason in (
-        ("--quantization", settings.quantization != "auto", "it has no FP8 layers"),
+        ("--quantization", settings.quantization != "auto", "its layers are never quantised"),
         ("--kv-cache-dtype", settings.kv_cache_dtype != "auto", "it keeps no KV"),
         ("--attention-backend", settings.attention_backend not in backends, one_kernel),
         ("--prefill-attention-backend", settings.prefill_attention_backend not in backends, one_kernel),

@@ -160,5 +160,10 @@ def _live_weights(
 
 
 def _number_format(weights: Weights, pool_dtype: torch.dtype) -> str:
-    parts = [str(weights.dtype).removeprefix("torch."), weights.fp8 and "fp8 products", pool_dtype == FP8 and "fp8 KV"]
+    parts = [
+        str(weights.dtype).removeprefix("torch."),
+        weights.fp8 and "fp8 products",
+        weights.narrow and f"{weights.narrow_format} weights",
+        pool_dtype == FP8 and "fp8 KV",
+    ]
     return ", ".join(part for part in parts if isinstance(part, str))

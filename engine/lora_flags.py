@@ -9,7 +9,8 @@ from baton.cluster.errors import StartError
 from baton.cluster.settings import Settings
 
 PROJECTIONS = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj")
-_JOINED = {"all": PROJECTIONS, "qkv_proj": PROJECTIONS[:3], "gate_up_proj": PROJECTIONS[4:6]}
+_TARGETS = (*PROJECTIONS, "q_a_proj", "q_b_proj", "kv_a_proj_with_mqa")  # with those of latent attention
+_JOINED = {"all": _TARGETS, "qkv_proj": PROJECTIONS[:3], "gate_up_proj": PROJECTIONS[4:6]}
 _LIMITS = ("max_lora_rank", "lora_target_modules", "max_loras_per_batch", "max_loaded_loras")
 
 
@@ -32,8 +33,8 @@ def starting_adapters(settings: Settings) -> list[tuple[str, str]]:
 
 def target_modules(settings: Settings) -> set[str]:
     names = _items("--lora-target-modules", settings.lora_target_modules)
-    if unknown := [name for name in names if name not in (*PROJECTIONS, *_JOINED)]:
-        raise StartError(f"--lora-target-modules takes all, or some of {', '.join(PROJECTIONS)}; not {unknown[0]!r}")
+    if unknown := [name for name in names if name not in (*_TARGETS, *_JOINED)]:
+        raise StartError(f"--lora-target-modules takes all, or some of {', '.join(_TARGETS)}; not {unknown[0]!r}")
     return {each for name in names for each in _JOINED.get(name, (name,))}
 
 

@@ -19,6 +19,7 @@ from baton.engine.embedding import trained_length
 from baton.engine.graphs import MOST_MIXED_ROWS
 from baton.engine.memory import Memory, PoolSizer, gibibytes
 from baton.kernels.fp8 import FP8
+from baton.models import integers
 from baton.models.bert import BertConfig
 from baton.models.checkpoint import open_weights
 from baton.models.config import Config, ModelError
@@ -108,8 +109,9 @@ def forecast(settings: Settings, weight_bytes: int) -> Forecast:
     if is_encoder(read_config(settings)):
         refuse_adapters(settings, "an encoder")
         return Forecast(weight_bytes, 0, 0, 0)
-    architecture, shard = architecture_of(settings), first_ranks(settings)[-1]  # which has the most layers
-    weight_bytes += slots_that_fit(settings, adapter_layout(settings, architecture, dtype, device), weight_bytes)
+    architecture, shard = architecture_of(settings), first_ranks(settings)[0]  # which has the most layers
+    layout = adapter_layout(settings, architecture, dtype, device)
+    weight_bytes += slots_that_fit(settings, layout and layout.part(cuts_of(architecture, shard)), weight_bytes)
     context_length = context_length_of(settings, architecture.max_positions, settings.is_embedding)
     memory = device_memory(device, weight_bytes, step_bytes(settings, architecture, context_length, dtype, device))
     if memory.on_gpu:  # where the weights are not yet
@@ -129,8 +131,9 @@ def decoder_weights(
 ) -> Weights:
     shapes, tied = architecture.tensor_shapes(), architecture.tied_tensors()
     fp8 = settings.quantization == "fp8" or architecture.fp8
+    rounded = settings.quantization if settings.quantization in integers.FORMATS else ""
     rename, cuts = architecture.tensor_name, cuts_of(architecture, shard)
-    return open_weights(_source(settings), shapes, tied, dtype, device, progress, fp8, rename, shard, cuts)
+    return open_weights(_source(settings), shapes, tied, dtype, device, progress, fp8, rename, shard, cuts, rounded)
 
 
 def encoder_weights(

@@ -103,10 +103,12 @@ def _load(settings: Settings, allocate_pool: AllocatePool, progress: Progress, s
     _check_fp8(weights, pool_dtype)
     check_weights_fit(weights.size_bytes, dtype, device)
     layout = adapter_layout(settings, architecture, dtype, device)
-    static_bytes = weights.size_bytes + slots_that_fit(settings, layout, weights.size_bytes)
+    static_bytes = weights.size_bytes + slots_that_fit(
+        settings, layout and layout.part(weights.cuts), weights.size_bytes
+    )
     model = architecture.build(weights, context_length, settings.deterministic)
-    graph_rows = max(settings.max_running_requests, builder.graph_tokens)
-    adapters = Adapters(layout, architecture.tensor_name, settings.max_loras_per_batch, graph_rows) if layout else None
+    slots, graph_rows = settings.max_loras_per_batch, max(settings.max_running_requests, builder.graph_tokens)
+    adapters = Adapters(layout, weights.cuts, architecture.tensor_name, slots, graph_rows) if layout else None
 
     memory = device_memory(device, static_bytes, step_bytes(settings, architecture, context_length, dtype, device))
     sizer = pool_sizer(settings, architecture, context_length, dtype, shard)
@@ -154,12 +156,12 @@ def _batch_builder(
     shard: Shard,
 ) -> BatchBuilder:
     heads, kv_heads = len(shard.heads(architecture.heads)), len(shard.kv_heads(architecture.kv_heads))
-    head_dim = architecture.head_dim
+    head_dim, latent = architecture.head_dim, architecture.page_shape(1)[0] == 1
     exact, fp8_cache, on_gpu = settings.deterministic, settings.kv_cache_dtype != "auto", device.type == "cuda"
     # FlashInfer's graphs have a fixed number of sequences, which a mixed step has not.
     mixed_graphs = on_gpu and "flashinfer" not in chosen_backends(settings).values()
     try:
-        geometry = Geometry(heads, kv_heads, head_dim, settings.page_size, dtype, exact, fp8_cache)
+        geometry = Geometry(heads, kv_heads, head_dim, settings.page_size, dtype, exact, fp8_cache, latent)
         return BatchBuilder(
             heads=heads,
             kv_heads=kv_heads,
@@ -172,6 +174,7 @@ def _batch_builder(
             graph_tokens=MOST_MIXED_ROWS if mixed_graphs else 0,
             exact=exact,
             fp8_cache=fp8_cache,
+            latent=latent,
             libraries=attention_libraries(settings, geometry, device, context_length, architecture.shortest_window),
         )
     except ValueError as error:

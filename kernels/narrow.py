@@ -4,7 +4,7 @@ A weight is `(value - zero) * scale`, with a scale for each group of a row's inp
 product is the one that a wide layer of those weights would give.
 """
 
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -15,7 +15,8 @@ from baton.kernels.linear import check_rows_are_independent
 INT4_GROUP = 64
 
 
-class Narrow(NamedTuple):
+@dataclass(frozen=True)
+class Narrow:
     values: Tensor  # [out, in]: FP8 or int8
     scales: Tensor  # [out, groups]; the last group may be short
     # The inputs that share a scale: a power of two from 16 up, or all.
@@ -23,10 +24,21 @@ class Narrow(NamedTuple):
     # For int4 alone: int8 [out, groups]. These and the values are from -8 to 7, and the group is INT4_GROUP.
     zeros: Tensor | None = None
 
-    def widened(self, dtype: torch.dtype) -> Tensor:
-        groups = torch.arange(self.values.shape[1], device=self.values.device) // self.group
-        wide = self.values.float() if self.zeros is None else self.values.float() - self.zeros[:, groups]
-        return (wide * self.scales[:, groups]).to(dtype)
+    def __getitem__(self, rows: slice) -> Tensor:
+        """These outputs' weights, in float32."""
+        wide, groups = (
+            self.values[rows].float(),
+            torch.arange(self.values.shape[1], device=self.values.device) // self.group,
+        )
+        return (wide if self.zeros is None else wide - self.zeros[rows, groups]) * self.scales[rows, groups]
+
+    def columns(self, part: range) -> "Narrow":
+        """Raises ValueError if they start inside one of several groups."""
+        if part.start % self.group and self.scales.shape[1] > 1:
+            raise ValueError(f"its inputs share scales in groups of {self.group}, and a rank's start at {part.start}")
+        groups = slice(part.start // self.group, -(-part.stop // self.group))
+        zeros = None if self.zeros is None else self.zeros[:, groups]
+        return Narrow(self.values[:, part.start : part.stop], self.scales[:, groups], self.group, zeros)
 
 
 class NarrowLinear:

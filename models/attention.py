@@ -1,6 +1,6 @@
 """Grouped attention with rotary positions, and the norm before it."""
 
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -16,10 +16,10 @@ from baton.models.weights import Weights
 class Mixer(Protocol):
     """A layer's first half, in three parts: pages may leave after the first, and rows drop out after the second."""
 
-    def store(self, x: Tensor, residual: Tensor | None, batch: Batch, cache: Tensor) -> tuple[Tensor, Tensor]:
+    def store(self, x: Tensor, residual: Tensor | None, batch: Batch, cache: Tensor) -> tuple[Any, Tensor]:
         """Writes the KV of the norm of `x + residual`. Returns the queries and that sum."""
 
-    def attend(self, q: Tensor, batch: Batch, cache: Tensor) -> Tensor: ...
+    def attend(self, q: Any, batch: Batch, cache: Tensor) -> Tensor: ...
 
     def output(self, attended: Tensor, batch: Batch) -> Tensor:
         """Takes each row by itself. Returns this rank's term of a sum over the ranks."""
@@ -58,10 +58,8 @@ class Attention:
         qkv, residual = adapted(self.qkv, self.names[0], batch.lora).of_norm(x, residual, self.norm, self.eps)
         heads = qkv.view(qkv.shape[0], -1, self.head_dim)  # [tokens, heads + 2 * kv_heads, head_dim]
         q, k, v = torch.split_with_sizes(heads, self.head_counts, dim=1)
-        positions, slots = batch.positions, batch.slots
-        rope_and_store(
-            q, k, v, positions, slots, self.rotations, cache, q_norm=self.q_norm, k_norm=self.k_norm, eps=self.eps
-        )
+        places = batch.positions, batch.slots, self.rotations, cache
+        rope_and_store(q, k, v, *places, q_norm=self.q_norm, k_norm=self.k_norm, eps=self.eps, axes=batch.axes)
         return q, residual
 
     def attend(self, q: Tensor, batch: Batch, cache: Tensor) -> Tensor:

@@ -10,11 +10,14 @@ import torch
 from safetensors import SafetensorError, safe_open
 
 from baton.kernels.fp8 import Quantised
+from baton.kernels.narrow import Narrow
+from baton.models import integers
 from baton.models.config import ModelError, read_json_object
 from baton.models.cuts import Cut
 from baton.models.places import scale_of
+from baton.models.quantisation import LEAST_BLOCK
 from baton.models.shard import WHOLE, Shard
-from baton.models.weights import Rename, Shapes, Weights, is_projection, listed
+from baton.models.weights import FP8_BLOCKS, Rename, Shapes, Weights, is_projection, listed
 
 _FILE, _INDEX = "model.safetensors", "model.safetensors.index.json"
 _FLOAT_TYPES = ("F64", "F32", "F16", "BF16")
@@ -41,19 +44,24 @@ class Checkpoint:
                 raise ModelError(f"{path} repeats {listed(repeated)} of another file")
             self._stored_names |= names
             self._files |= dict.fromkeys(names, file)
-        self.fp8 = frozenset(name for name in filter(is_projection, self._files) if self._dtype(name) == "F8_E4M3")
+        in_fp8 = frozenset(name for name in filter(is_projection, self._files) if self._dtype(name) == "F8_E4M3")
+        self.blocks = frozenset(name for name in in_fp8 if _block_scales(name) in self._files)
+        self.fp8 = in_fp8 - self.blocks
 
     def check(self, shapes: Shapes) -> None:
         """Refuses a checkpoint that does not hold exactly these tensors."""
         scales = {scale_of(name): name for name in self.fp8 & shapes.keys()}
+        block_scales = {_block_scales(name): name for name in self.blocks & shapes.keys()}
+        if self.fp8 and self.blocks:
+            raise ModelError(f"the weights in {self.folder} lack {listed(set(map(_block_scales, self.fp8)))}")
         if missing := (shapes.keys() | scales.keys()) - self._files.keys():
             raise ModelError(f"the weights in {self.folder} lack {listed(missing)}")
         # Inputs always get a scale for each token, which replaces a calibrated one for all of them.
         input_scales = {name.removesuffix("weight") + "input_scale" for name in self.fp8}
-        if unexpected := self._files.keys() - shapes.keys() - scales.keys() - input_scales:
+        if unexpected := self._files.keys() - shapes.keys() - scales.keys() - block_scales.keys() - input_scales:
             raise ModelError(f"the weights in {self.folder} hold {listed(unexpected)}, unexpected for this config")
         for name, shape in shapes.items():
-            if name not in self.fp8 and self._dtype(name) not in _FLOAT_TYPES:
+            if name not in self.fp8 and name not in self.blocks and self._dtype(name) not in _FLOAT_TYPES:
                 raise ModelError(f"tensor {name!r} is {self._dtype(name)}; only F8_E4M3 projections may be quantised")
             if self._shape(name) != list(shape):
                 raise ModelError(f"tensor {name!r} has shape {self._shape(name)}, but the config needs {list(shape)}")
@@ -61,6 +69,8 @@ class Checkpoint:
             rows = shapes[name][0]
             if self._dtype(scale) not in _FLOAT_TYPES or self._shape(scale) not in ([], [1], [1, 1], [rows], [rows, 1]):
                 raise ModelError(f"tensor {scale!r} must hold one float, or one for each of {rows} rows")
+        for name in block_scales.values():
+            self._block_shape(name)
 
     def differs(self, name: str, original: str, compare: bool) -> bool:
         """Whether `name`, which the config ties to `original`, has values of its own. A mere copy is forgotten."""
@@ -72,13 +82,33 @@ class Checkpoint:
         return False
 
     def fill(self, name: str, target: torch.Tensor, cut: Cut) -> None:
-        target.copy_(self._read_cut(name, cut))
+        blocks = self.stored_blocks(name, cut.rows)
+        target.copy_(cut.columns_of(blocks[:]) if blocks else self._read_cut(name, cut))
 
     def stored_fp8(self, name: str, cut: Cut) -> Quantised | None:
         if name not in self.fp8:
             return None
         scales = self._read(scale_of(name)).view(-1, 1).expand(cut.whole[0], 1)
         return Quantised(self._read_cut(name, cut), cut.whole_rows().of(scales))
+
+    def stored_blocks(self, name: str, rows: range) -> Narrow | None:
+        if name not in self.blocks:
+            return None
+        height, width = self._block_shape(name)
+        scales = self._read(_block_scales(name)).float()[torch.tensor(rows) // height]
+        return Narrow(self._read_cut(name, Cut(tuple(self._shape(name)), rows)), scales, width)
+
+    def _block_shape(self, name: str) -> list[int]:
+        """Only one power of two cuts a side into as many blocks as it has scales."""
+        scale, sizes = _block_scales(name), self._shape(name)
+        counts = self._shape(scale)
+        if self._dtype(scale) in _FLOAT_TYPES and len(counts) == 2 and all(counts):
+            sides = [1 << (-(-size // count) - 1).bit_length() for size, count in zip(sizes, counts, strict=True)]
+            if [-(-size // side) for size, side in zip(sizes, sides, strict=True)] == counts and sides[
+                1
+            ] >= LEAST_BLOCK:
+                return sides
+        raise ModelError(f"tensor {scale!r} of shape {counts} does not hold a float for each block of {sizes}")
 
     def _dtype(self, name: str) -> str:
         return self._files[name].get_slice(self._stored_names[name]).get_dtype()
@@ -112,6 +142,14 @@ class RandomWeights:
     def stored_fp8(self, name: str, cut: Cut) -> None:
         return None
 
+    def stored_blocks(self, name: str, rows: range) -> None:
+        return None
+
+
+def _block_scales(name: str) -> str:
+    """Despite their name, they multiply."""
+    return f"{name}_scale_inv"
+
 
 def open_weights(
     folder: Path | None,
@@ -124,22 +162,34 @@ def open_weights(
     rename: Rename = str,
     shard: Shard = WHOLE,
     cuts: Mapping[str, Cut] | None = None,
+    integer_format: str = "",
 ) -> Weights:
     """The checked weights in `folder`, or random ones if there is none. Without `cuts`, every tensor is held whole.
 
     `fp8` quantises every projection. A checkpoint in FP8 is served so anyway, and the layers that it spared stay wide.
+    An `integer_format` rounds every projection.
     """
+    if integer_format:
+        if fp8:
+            raise ModelError(f"cannot use --quantization {integer_format}: the checkpoint is in FP8 already")
+        integers.require_torchao(integer_format)
+    narrow = frozenset(filter(is_projection, shapes) if integer_format else ()), integer_format
     projections = frozenset(filter(is_projection, shapes) if fp8 else ())
     held = {name: Cut.all_of(shape) for name, shape in shapes.items()} if cuts is None else dict(cuts)
     if folder is None:
-        return Weights(RandomWeights(), held, dtype, device, progress, projections, tied, shard)
+        return Weights(RandomWeights(), held, dtype, device, progress, projections, tied, shard, *narrow)
     checkpoint = Checkpoint(folder, rename)
     # Like Transformers, trust a tensor that was trained apart over a config that calls it tied.
-    untied = {name: original for name, original in tied.items() if checkpoint.differs(name, original, original in held)}
+    untied = {name: original for name, original in tied.items() if checkpoint.differs(name, original, shard.leads)}
     checkpoint.check({**shapes, **{name: shapes[original] for name, original in untied.items()}})
-    held |= {name: held[original] for name, original in untied.items()}
+    for name, original in untied.items():
+        held[name] = held[original] if shard.embeds else held.pop(original)
     tied = {name: original for name, original in tied.items() if name not in untied}
-    return Weights(checkpoint, held, dtype, device, progress, checkpoint.fp8 or projections, tied, shard)
+    if integer_format and (checkpoint.fp8 or checkpoint.blocks):
+        raise ModelError(f"cannot use --quantization {integer_format}: the checkpoint is in FP8 already")
+    if checkpoint.blocks:
+        projections, narrow = frozenset(), (checkpoint.blocks, FP8_BLOCKS)
+    return Weights(checkpoint, held, dtype, device, progress, checkpoint.fp8 or projections, tied, shard, *narrow)
 
 
 def weight_files(folder: Path) -> list[Path]:

@@ -13,7 +13,7 @@ from torch import Tensor
 from baton.models.config import ModelError
 from baton.models.shard import Shard
 
-FINAL_NORM = "model.norm.weight"
+EMBEDDING, FINAL_NORM, HEAD = "model.embed_tokens.weight", "model.norm.weight", "lm_head.weight"
 LAYER = re.compile(r"model\.layers\.(\d+)\.")
 EXPERT = re.compile(r"\.experts\.(\d+)\.")
 BY_OUTPUTS = ("q_proj", "q_b_proj", "kv_b_proj", "gate_proj", "up_proj", "w1", "w3")
@@ -45,6 +45,9 @@ class Cut(NamedTuple):
         """`tensor` is whole, and may be a safetensors slice, of which nothing else is then read."""
         return tensor[self.index]
 
+    def columns_of(self, rows: Tensor) -> Tensor:
+        return rows[(slice(None), *self.index[1:])]
+
     def whole_rows(self) -> "Cut":
         return Cut(self.whole, self.rows)
 
@@ -61,7 +64,9 @@ def cut_tensors(
     cuts = {}
     for name, shape in shapes.items():
         layer, expert = LAYER.match(name), EXPERT.search(name)
-        if layer is None or int(layer[1]) >= layers:
+        if name == EMBEDDING:
+            cut = Cut.all_of(shape) if shard.embeds or (shard.leads and HEAD not in shapes) else None
+        elif layer is None or int(layer[1]) >= layers:
             cut = Cut.all_of(shape) if shard.leads or name == FINAL_NORM else None
         elif int(layer[1]) not in own_layers or (expert and int(expert[1]) not in own_experts):
             cut = None

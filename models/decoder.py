@@ -14,12 +14,11 @@ from baton.kernels.norm import rms_norm
 from baton.kernels.rope import rope_table
 from baton.models.attention import Attention, Mixer
 from baton.models.config import ModelError
-from baton.models.cuts import FINAL_NORM
+from baton.models.cuts import EMBEDDING, FINAL_NORM, HEAD
 from baton.models.mlp import FeedForward, GatedMlp
 from baton.models.projection import dense_linear
 from baton.models.weights import Shapes, Weights
 
-EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 JOINED_PROJECTIONS = (
     ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"),
     ("self_attn.o_proj",),
@@ -128,7 +127,7 @@ class DecoderConfig:
 
 
 class Decoder:
-    """One rank's part: a stage's layers, and on the rank that samples the embedding and the head, which stay whole."""
+    """One rank's part of a stage's layers. The embedding and the head each stay whole, on a single rank."""
 
     def __init__(self, config: DecoderConfig, weights: Weights, context_length: int, exact: bool) -> None:
         try:
@@ -138,7 +137,7 @@ class Decoder:
         self.shard = shard = weights.shard
         self.eps = config.norm_eps
         self.first_layer = shard.layers(config.layers).start
-        if shard.leads:
+        if EMBEDDING in weights:
             self.embedding = weights.load(EMBEDDING)
         self.layers = [
             (config.new_attention(weights, layer, rotations, exact), config.new_mlp(weights, layer, exact))
@@ -148,9 +147,8 @@ class Decoder:
         if shard.leads:
             self.head = dense_linear(weights, weights.load(HEAD) if HEAD in weights else self.embedding, None, exact)
         # A step reads only its own tokens' rows of the embedding, unless that is the head too.
-        self.weight_bytes = (
-            weights.size_bytes - weights.spared_bytes - (self.embedding.nbytes if HEAD in weights else 0)
-        )
+        only_looked_up = shard.embeds and (HEAD in weights or not shard.leads)
+        self.weight_bytes = weights.size_bytes - weights.spared_bytes - (self.embedding.nbytes if only_looked_up else 0)
 
     def forward(
         self,
@@ -162,8 +160,11 @@ class Decoder:
         given: Iterable[tuple[int, Tensor]] = (),
         tap: Callable[[str, Tensor], None] | None = None,
     ) -> Tensor:
-        """For `token_ids`, a later stage takes what the one before returned. All but the last return every row."""
-        shard, residual = self.shard, None
+        """For `token_ids`, a later stage takes what the one before returned. All but the last return every row.
+
+        What is `given` may be several times as wide as an embedding. The rest is added to the first layers' outputs.
+        """
+        shard, residual, given = self.shard, None, tuple(given) if self.shard.embeds else ()
         is_last, is_split = shard.pp_rank == shard.pp_size - 1, shard.tp_size > 1
         x = token_ids if shard.pp_rank else self._embed(token_ids, given, tap)  # [tokens, hidden]
         # A half's output is `x + residual`. The sum is left to the next norm, whose kernel does both.
@@ -178,6 +179,9 @@ class Decoder:
                     return residual
             x = attention.output(x, batch)
             x, residual = mlp(self._summed(x) if is_split else x, residual, batch)
+            for row, states in given:
+                if (added := states[:, (layer + 1) * x.shape[1] :][:, : x.shape[1]]).numel():
+                    x[row : row + len(added)] += added
             if is_split:
                 x = self._summed(x)
             if tap:
@@ -190,10 +194,14 @@ class Decoder:
     def _embed(
         self, token_ids: Tensor, given: Iterable[tuple[int, Tensor]], tap: Callable[[str, Tensor], None] | None
     ) -> Tensor:
-        leads = self.shard.leads
-        x = self.embedding.index_select(0, token_ids) if leads else self.norm.new_empty(len(token_ids), len(self.norm))
-        for row, embeddings in given:
-            x[row : row + len(embeddings)] = embeddings
+        width = len(self.norm)
+        x = (
+            self.embedding.index_select(0, token_ids)
+            if self.shard.embeds
+            else self.norm.new_empty(len(token_ids), width)
+        )
+        for row, states in given:
+            x[row : row + len(states)] = states[:, :width]
         if self.shard.tp_size > 1:
             self.shard.peers.broadcast(x)
         if tap:

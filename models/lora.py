@@ -3,7 +3,7 @@
 import hashlib
 import math
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import safetensors.torch
@@ -13,6 +13,7 @@ from torch import Tensor
 
 from baton.kernels.lora import ALIGN, ENTRY_WORDS, Site
 from baton.models.config import ModelError
+from baton.models.cuts import Cut
 from baton.models.weights import Shapes
 
 
@@ -53,6 +54,8 @@ class AdapterLayout:
         dtype: torch.dtype,
         device: torch.device,
     ) -> None:
+        self._layers = list(layers)
+        self._target_modules = targets
         self.max_rank = max_rank
         self.dtype = dtype
         self.device = device
@@ -60,13 +63,27 @@ class AdapterLayout:
         self.shapes: dict[str, tuple[int, ...]] = {}
         self.sites: dict[str, Site] = {}
         self.targets: set[str] = set()
-        for names in layers:
+        for names in self._layers:
             own = {name: shapes[f"{name}.weight"] for name in names}
             if targeted := [name for name in names if name.rpartition(".")[2] in targets]:
                 self.sites[names[0]] = Site(len(self.shapes), tuple(shape[0] for shape in own.values()))
                 self.targets.update(targeted)
             self.shapes |= own
         self.slot_numbers = sum(self._numbers(name, max_rank) for name in self.targets)
+
+    def part(self, cuts: Mapping[str, Cut]) -> "AdapterLayout":
+        """The same for a rank that holds these parts of the model's tensors."""
+        layers = [names for names in self._layers if f"{names[0]}.weight" in cuts]
+        shapes = {name: cut.shape for name, cut in cuts.items()}
+        return AdapterLayout(layers, shapes, self._target_modules, self.max_rank, self.dtype, self.device)
+
+    def pack_part(self, whole: HostAdapter, cuts: Mapping[str, Cut]) -> HostAdapter:
+        """For the `part` with these cuts: B has the weight's rows, and A its columns. It may be left with nothing."""
+        factors = {}
+        for name, (a, b, scale) in whole.factors.items():
+            if cut := cuts.get(f"{name}.weight"):
+                factors[name] = Factors(cut.columns_of(a), cut.whole_rows().of(b), scale)
+        return replace(self._pack(factors), digest=whole.digest)
 
     def check(self, name: str, a: Sequence[int], b: Sequence[int]) -> None:
         """Refuses factors of these shapes for that projection."""
@@ -88,6 +105,9 @@ class AdapterLayout:
             raise ModelError("it holds no LoRA tensors")
         for name, (a, b, _) in factors.items():
             self.check(name, a.shape, b.shape)
+        return self._pack(factors)
+
+    def _pack(self, factors: Mapping[str, Factors]) -> HostAdapter:
         weights = self._host_zeros(sum(self._numbers(name, len(a)) for name, (a, _, _) in factors.items()), self.dtype)
         table = self._host_zeros(len(self.shapes) * ENTRY_WORDS, torch.int32).view(-1, ENTRY_WORDS)
         packed, start = {}, 0

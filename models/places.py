@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Protocol, cast
 
 import torch
 from torch import Tensor
@@ -11,9 +11,13 @@ from baton.models.cuts import Cut
 
 
 class Rows(Protocol):
-    """A tensor, or a packed matrix that can be read and written like one."""
+    """A tensor, or a packed matrix that can be read like one."""
 
     def __getitem__(self, rows: slice, /) -> Tensor: ...
+
+
+class WritableRows(Rows, Protocol):
+    """All but narrow weights, which are never updated."""
 
     def __setitem__(self, rows: slice, values: Tensor, /) -> None: ...
 
@@ -42,7 +46,7 @@ class Place:
     def write(self, start: int, values: Tensor) -> None:
         """On a GPU this keeps every address, so captured graphs stay valid."""
         for home in self.homes:
-            home[self.first_row + start : self.first_row + start + len(values)] = values
+            cast(WritableRows, home)[self.first_row + start : self.first_row + start + len(values)] = values
 
 
 def scale_of(name: str) -> str:

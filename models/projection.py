@@ -8,6 +8,7 @@ from torch.nn.functional import pad
 from baton.kernels import fp8
 from baton.kernels.activation import silu_and_mul
 from baton.kernels.linear import Linear
+from baton.kernels.narrow import NarrowLinear
 from baton.kernels.norm import rms_norm
 from baton.models.config import ModelError
 from baton.models.weights import Weights
@@ -24,7 +25,7 @@ class Projection(Protocol):
 
 
 class DenseProjection:
-    def __init__(self, linear: Linear) -> None:
+    def __init__(self, linear: Linear | NarrowLinear) -> None:
         self._linear = linear
 
     def __call__(self, x: Tensor) -> Tensor:
@@ -56,6 +57,14 @@ class Fp8Projection:
 def load_projection(weights: Weights, prefix: str, names: tuple[str, ...], exact: bool) -> Projection:
     """One layer whose output is the named projections' outputs, side by side."""
     tensors, biases = ([f"{prefix}.{name}.{kind}" for name in names] for kind in ("weight", "bias"))
+    if not weights.narrow.isdisjoint(tensors):
+        narrow = weights.load_narrow(*tensors)
+        try:
+            packed = NarrowLinear(narrow, weights.load(*biases) if biases[0] in weights else None, weights.dtype, exact)
+        except ValueError as error:
+            raise ModelError(f"cannot serve {prefix} in {weights.narrow_format}: {error}") from error
+        weights.moved(narrow, packed)
+        return DenseProjection(packed)
     if weights.fp8.isdisjoint(tensors):
         weight = weights.load(*tensors)
         return DenseProjection(

@@ -1,10 +1,12 @@
-"""Which of a config's `quantization_config`s are FP8 weights and activations that Baton can serve."""
+"""Which of a config's `quantization_config`s are FP8 checkpoints that Baton can serve."""
 
 from typing import Any
 
 from baton.models.config import Config
 
 KEY = "quantization_config"
+# The narrowest product that tensor cores take.
+LEAST_BLOCK = 16
 
 
 def declares_fp8(config: Config) -> bool:
@@ -15,10 +17,9 @@ def declares_fp8(config: Config) -> bool:
     method = settings.get("quant_method") if isinstance(settings, dict) else None
     if method not in ("fp8", "fbgemm_fp8", "compressed-tensors"):
         raise config.refusal(KEY, "its quant_method must be fp8, fbgemm_fp8 or compressed-tensors")
-    if settings.get("weight_block_size"):
-        raise config.refusal(
-            KEY, "weight_block_size asks for block scales, and only scales by tensor or row are served"
-        )
+    block = settings.get("weight_block_size")
+    if block and not (isinstance(block, list) and len(block) == 2 and all(map(_is_block_side, block))):
+        raise config.refusal(KEY, f"weight_block_size must be two powers of two, each at least {LEAST_BLOCK}")
     if method == "compressed-tensors":
         groups = settings.get("config_groups")
         if not (isinstance(groups, dict) and groups and all(map(_is_fp8_group, groups.values()))):
@@ -29,6 +30,10 @@ def declares_fp8(config: Config) -> bool:
             if settings.get(key):
                 raise config.refusal(KEY, f"its {key} must be null")
     return True
+
+
+def _is_block_side(side: Any) -> bool:
+    return type(side) is int and side >= LEAST_BLOCK and side.bit_count() == 1
 
 
 def _is_fp8_group(group: Any) -> bool:

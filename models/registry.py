@@ -6,7 +6,7 @@ from typing import Protocol
 import torch
 
 from baton.kernels.batch import Batch
-from baton.models import bert, families
+from baton.models import bert, deepseek, families, mixtral, qwen2_audio, qwen3_moe, qwen_vl, smolvlm
 from baton.models.config import Config, ModelError
 from baton.models.weights import Shapes, Weights
 
@@ -89,6 +89,14 @@ ARCHITECTURES: dict[str, tuple[str, Callable[[Config], Architecture]]] = {
     "mistral": ("MistralForCausalLM", families.mistral),
     "qwen2": ("Qwen2ForCausalLM", families.qwen2),
     "qwen3": ("Qwen3ForCausalLM", families.qwen3),
+    "mixtral": ("MixtralForCausalLM", mixtral.mixtral),
+    "qwen3_moe": ("Qwen3MoeForCausalLM", qwen3_moe.qwen3_moe),
+    "deepseek_v2": ("DeepseekV2ForCausalLM", deepseek.deepseek_v2),
+    "deepseek_v3": ("DeepseekV3ForCausalLM", deepseek.deepseek_v3),
+    "idefics3": ("Idefics3ForConditionalGeneration", smolvlm.smolvlm),
+    "qwen2_5_vl": ("Qwen2_5_VLForConditionalGeneration", qwen_vl.qwen2_5_vl),
+    "qwen3_vl": ("Qwen3VLForConditionalGeneration", qwen_vl.qwen3_vl),
+    "qwen2_audio": ("Qwen2AudioForConditionalGeneration", qwen2_audio.qwen2_audio),
 }
 # The same for encoders, with what the names of their classes start with.
 ENCODERS: dict[str, tuple[str, Callable[[Config, bool], bert.BertConfig]]] = {

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from baton.models.cuts import EXPERT, LAYER, Cut
+from baton.models.cuts import EMBEDDING, EXPERT, LAYER, Cut
 
 _INTEGERS = {4: torch.int32, 2: torch.int16, 1: torch.int8}
 
@@ -39,25 +39,31 @@ class RowSums:
 def whole_digest(ranks: Iterable[bytes]) -> str:
     """Of every rank's `RowSums`, by rank."""
     sums: dict[str, np.ndarray] = {}
+    order: dict[str, tuple[float, str]] = {}
     seen = set()
     for data in ranks:
         offset = data.index(b"\n") + 1
-        for name, itemsize, rows, start, stop, first_column in json.loads(data[:offset]):
+        entries = json.loads(data[:offset])
+        order |= _order(name for name, *_ in entries)
+        for name, itemsize, rows, start, stop, first_column in entries:
             part = np.frombuffer(data, f"<i{itemsize}", stop - start, offset)
             offset += part.nbytes
             if (name, start, first_column) not in seen:  # several ranks may hold the same piece
                 seen.add((name, start, first_column))
                 sums.setdefault(name, np.zeros(rows, part.dtype))[start:stop] += part
-    return hashlib.sha256(b"".join(sums[name].tobytes() for name in _in_order(sums))).hexdigest()[:32]
+    digest = hashlib.sha256()
+    for name in sorted(order, key=order.__getitem__):
+        digest.update(sums[name].tobytes())
+    return digest.hexdigest()[:32]
 
 
-def _in_order(names: Iterable[str]) -> list[str]:
-    """As a single rank loads them, but for the experts, which follow their layer by name."""
+def _order(names: Iterable[str]) -> dict[str, tuple[float, str]]:
+    """Keys that sort all ranks' tensors as a single rank loads them, but that experts follow their layer by name."""
     keys: dict[str, tuple[float, str]] = {}
-    outside = -math.inf
+    outside = -1.0
     for name in names:
         if layer := LAYER.match(name):
             keys[name], outside = (int(layer[1]), name if EXPERT.search(name) else ""), math.inf
         else:
-            keys[name] = (outside, "")
-    return sorted(keys, key=keys.__getitem__)
+            keys[name] = (-math.inf if name == EMBEDDING else outside, "")
+    return keys

@@ -53,7 +53,8 @@ class Shard:
 
     @property
     def rank(self) -> int:
-        return self.pp_rank * self.tp_size + self.tp_rank
+        """Counted from the last stage, so that rank 0 has the final hidden states."""
+        return (self.pp_size - 1 - self.pp_rank) * self.tp_size + self.tp_rank
 
     @property
     def ranks(self) -> int:
@@ -61,8 +62,12 @@ class Shard:
 
     @property
     def leads(self) -> bool:
-        """Whether it is the rank that samples, which holds all that lies outside the layers."""
+        """Whether it is the rank that samples, which holds the head and any encoder of media."""
         return self.rank == 0
+
+    @property
+    def embeds(self) -> bool:
+        return self.pp_rank == self.tp_rank == 0
 
     @property
     def ranks_per_expert(self) -> int:
@@ -71,10 +76,11 @@ class Shard:
         return self.tp_size // self.ep_size
 
     def layers(self, total: int) -> range:
-        """Later stages take the layers that are left over, since the first also has the embedding and the head."""
+        """Earlier stages take the layers that are left over, since the last also has the head."""
         if total < self.pp_size:
             raise ModelError(f"--pp-size {self.pp_size} is more than the model's {total} layers")
-        return range(total * self.pp_rank // self.pp_size, total * (self.pp_rank + 1) // self.pp_size)
+        each, left_over = divmod(total, self.pp_size)
+        return range(*(stage * each + min(stage, left_over) for stage in (self.pp_rank, self.pp_rank + 1)))
 
     def heads(self, total: int) -> range:
         return self.part(total, "attention heads")

@@ -8,7 +8,10 @@ from typing import Protocol
 import torch
 
 from baton.kernels.fp8 import FP8, Quantised, quantise
+from baton.kernels.narrow import INT4_GROUP, Narrow
+from baton.models.config import ModelError
 from baton.models.cuts import Cut
+from baton.models.integers import round_to_integers
 from baton.models.places import Place, Rows, scale_of
 from baton.models.row_sums import RowSums, whole_digest
 from baton.models.shard import WHOLE, Shard
@@ -16,6 +19,10 @@ from baton.models.shard import WHOLE, Shard
 Shapes = Mapping[str, tuple[int, ...]]
 # From a tensor's name in a file to the model's name for it, or to None if the model has no use for it.
 Rename = Callable[[str], str | None]
+
+FP8_BLOCKS = "fp8 blocks"
+# With the scales, at their usual sizes.
+NARROW_BYTES = {"int8": 1, "int4": 0.5 + 5 / INT4_GROUP, FP8_BLOCKS: 1 + 4 / 128}
 
 
 class Source(Protocol):
@@ -25,11 +32,15 @@ class Source(Protocol):
     def stored_fp8(self, name: str, cut: Cut) -> Quantised | None:
         """That part with a scale for each row, if the tensor is stored in FP8."""
 
+    def stored_blocks(self, name: str, rows: range) -> Narrow | None:
+        """Those rows, if the tensor is stored in FP8 with a scale for each block."""
+
 
 class Weights:
     """Hands a model this rank's part of its tensors, keeping their places and a digest, and reporting progress.
 
-    `fp8` names the quantised ones. `tied` has the names that are not loaded, each with the one that stands in for it.
+    `fp8` names those whose products are in FP8, and `narrow` those that are only kept in `narrow_format`.
+    `tied` has the names that are not loaded, each with the one that stands in for it.
     """
 
     def __init__(
@@ -42,17 +53,24 @@ class Weights:
         fp8: frozenset[str] = frozenset(),
         tied: Mapping[str, str] | None = None,
         shard: Shard = WHOLE,
+        narrow: frozenset[str] = frozenset(),
+        narrow_format: str = "",
     ) -> None:
         self.cuts = cuts
         self.device = device
         self.dtype = dtype
         self.fp8 = fp8
+        self.narrow = narrow
+        self.narrow_format = narrow_format
         self.tied = dict(tied or {})
         self.shard = shard
         self.places: dict[str, Place] = {}
         fp8_itemsize = FP8.itemsize if device.type == "cuda" else torch.float32.itemsize  # a CPU widens them
         self._bytes = {
             name: math.prod(cut.shape) * (fp8_itemsize if name in fp8 else dtype.itemsize) for name, cut in cuts.items()
+        }
+        self._bytes |= {
+            name: int(math.prod(cuts[name].shape) * NARROW_BYTES[narrow_format]) for name in narrow & cuts.keys()
         }
         self.size_bytes = sum(self._bytes.values())
         # What products need not read, since their layers have packed the weights into fewer bytes.
@@ -68,10 +86,14 @@ class Weights:
     def shape(self, name: str) -> tuple[int, ...]:
         return self.cuts[name].shape
 
-    def load(self, *names: str) -> torch.Tensor:
+    def counted_bytes(self, prefix: str) -> int:
+        """What `size_bytes` holds of the tensors whose names start so."""
+        return sum(size_bytes for name, size_bytes in self._bytes.items() if name.startswith(prefix))
+
+    def load(self, *names: str, dtype: torch.dtype | None = None) -> torch.Tensor:
         """The named tensors, joined along their first dimension."""
         cuts = {name: self.cuts[name] for name in names}
-        joined, parts = self._empty(cuts, self.dtype)
+        joined, parts = self._empty(cuts, dtype or self.dtype)
         for (name, cut), part in zip(cuts.items(), parts, strict=True):
             self._source.fill(name, part, cut)
         self._place(cuts, joined)
@@ -92,7 +114,30 @@ class Weights:
         self._count(names)
         return Quantised(values, scales)
 
-    def moved(self, loaded: torch.Tensor, home: Rows) -> None:
+    def load_narrow(self, *names: str) -> Narrow:
+        """The same in `narrow_format`: as they are stored, or else rounded now."""
+        cuts = {name: self.cuts[name] for name in names}
+        parts = [self._narrowed(name, cut) for name, cut in cuts.items()]
+        if len({part.group for part in parts}) > 1:
+            raise ModelError(f"{listed(names)} make one product, so their scales must have blocks of one size")
+        values = torch.cat([part.values.view(torch.uint8) for part in parts]).view(parts[0].values.dtype)
+        scales, zeros = (
+            torch.cat([part.scales for part in parts]),
+            [part.zeros for part in parts if part.zeros is not None],
+        )
+        joined = Narrow(
+            values.to(self.device),
+            scales.to(self.device, torch.float32),
+            parts[0].group,
+            torch.cat(zeros) if zeros else None,
+        )
+        first_rows = accumulate((len(cut.rows) for cut in cuts.values()), initial=0)
+        for (name, cut), first_row in zip(cuts.items(), first_rows, strict=False):
+            self.places[name] = Place(cut, self.dtype, [joined], first_row)
+        self._count(names)
+        return joined
+
+    def moved(self, loaded: Rows, home: Rows) -> None:
         """A layer keeps `home` in place of a tensor that it was handed. A tied tensor is still in use elsewhere."""
         for name, place in self.places.items():
             if place.homes[0] is loaded and home is not loaded:
@@ -107,7 +152,25 @@ class Weights:
         wide = torch.empty(cut.whole_rows().shape, dtype=self.dtype, device=self.device)
         self._source.fill(name, wide, cut.whole_rows())
         values, scales = quantise(wide)
-        return Quantised(values[(slice(None), *cut.index[1:])], scales)
+        return Quantised(cut.columns_of(values), scales)
+
+    def _narrowed(self, name: str, cut: Cut) -> Narrow:
+        """As in FP8, whole rows are rounded. The digest is of the wide numbers, so it sees the scales too."""
+        rows = cut.whole_rows()
+        if self.narrow_format == FP8_BLOCKS:
+            if (narrow := self._source.stored_blocks(name, rows.rows)) is None:
+                raise ModelError(f"tensor {name!r} must be in FP8, like those that share its product")
+            wide = narrow[:]
+        else:
+            if self.narrow_format == "int4" and rows.shape[1] % INT4_GROUP:
+                raise ModelError(f"int4 needs a multiple of {INT4_GROUP} inputs, and {name!r} has {rows.shape[1]}")
+            self._source.fill(name, wide := torch.empty(rows.shape, dtype=self.dtype, device=self.device), rows)
+            narrow = round_to_integers(wide, self.narrow_format)
+        self._row_sums.add({name: cut}, cut.columns_of(wide).contiguous())
+        try:
+            return narrow.columns(cut.columns) if cut.columns else narrow
+        except ValueError as error:
+            raise ModelError(f"cannot share {name!r} among {self.shard.tp_size} ranks: {error}") from error
 
     def _empty(self, cuts: Mapping[str, Cut], dtype: torch.dtype) -> tuple[torch.Tensor, tuple[torch.Tensor, ...]]:
         """Room for these, one after another, and each one's part of it."""
@@ -130,7 +193,10 @@ class Weights:
 
 
 def is_projection(name: str) -> bool:
-    return name.endswith("_proj.weight")
+    """Of the language model. An encoder of media is never quantised."""
+    return name.endswith(
+        ("_proj.weight", "_proj_with_mqa.weight", ".w1.weight", ".w2.weight", ".w3.weight")
+    ) and not name.startswith("media.")
 
 
 def listed(names: Collection[str]) -> str:

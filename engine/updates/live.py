@@ -50,6 +50,7 @@ class LiveWeights:
         # Held while the model's tensors are read off the step thread, written or moved.
         self.lock = threading.RLock()
         self._fp8 = weights.fp8
+        self._narrow_format = weights.narrow_format
         self._layout = Layout(places, weights.tied, architecture.tensor_name)
         self._bench = Workbench(self._layout, weights.dtype, weights.device)
         self._check_config = partial(
@@ -141,6 +142,8 @@ class LiveWeights:
         return torch.cat([piece for part, _, piece in self._bench.served(source, rows) if part == name])
 
     def _begin(self, specs: list[Spec], on_device: bool = False) -> Staging:
+        if self._narrow_format:
+            raise ModelError(f"weights in {self._narrow_format} cannot be updated; start the nodes from the new ones")
         return Staging(self._bench, self._marks_of, self.lock, specs, on_device)
 
     def _marks_of(self, names: Iterable[str]) -> dict[str, bytes]:

@@ -108,7 +108,7 @@ def test_an_fp8_cache_rounds_keys_and_values_and_takes_a_byte_each(tmp_path, mon
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
-        ({"quant_method": "fp8", "weight_block_size": [128, 128]}, "weight_block_size"),
+        ({"quant_method": "fp8", "weight_block_size": [128, 100]}, "weight_block_size"),
         ({"config_groups": {"a": {"weights": FLOATS, "input_activations": None}}}, "input_activations"),
         (
             {"config_groups": {"a": {"weights": {"type": "int", "num_bits": 8}, "input_activations": FLOATS}}},

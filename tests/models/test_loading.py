@@ -35,7 +35,7 @@ def refusal(folder, **settings):
 @pytest.mark.parametrize(
     ("key", "value", "named"),
     [
-        ("architectures", ["MixtralForCausalLM"], "MixtralForCausalLM"),
+        ("architectures", ["MambaForCausalLM"], "MambaForCausalLM"),
         ("architectures", ["LlamaForSequenceClassification"], "LlamaForSequenceClassification"),
         ("model_type", "gemma", "gemma"),
         ("hidden_act", "gelu", "gelu"),
