@@ -9,10 +9,10 @@ from tempfile import TemporaryDirectory
 from unittest.mock import patch
 
 import tokenizers
-from huggingface_hub import snapshot_download
 from tokenizers import decoders, models, normalizers, pre_tokenizers, processors, trainers
 from transformers import AutoTokenizer, PreTrainedTokenizerBase
 
+from baton.cli.hub import resolve_model
 from baton.router.intake import Intake, Limits
 from baton.router.tokenizer import Tokenizer
 from baton.router.tokenizer_export import export_tokenizer
@@ -48,7 +48,7 @@ def random_text(rng: random.Random, most_words: int = 12) -> str:
 
 
 def smollm_folder() -> Path:
-    return Path(snapshot_download("HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=["*.json", "*.txt"]))
+    return resolve_model("HuggingFaceTB/SmolLM2-135M-Instruct", None, with_weights=False)
 
 
 def write_json(folder: Path, name: str, **content) -> None:
