@@ -19,6 +19,7 @@ from baton.models.registry import Architecture
 from baton.proto.node_pb2 import Job
 
 Shifts = NDArray[np.int32]
+NO_SHIFTS: Shifts = np.zeros((0, 3), np.int32)
 
 
 def job_shifts(job: Job) -> Shifts:
@@ -42,22 +43,29 @@ class StepAxes:
         self._known: WeakKeyDictionary[Sequence, Shifts] = WeakKeyDictionary()
 
     def write(self, spans: Iterable[Span]) -> None:
-        """Leaves all other rows, such as padding, with no shift."""
-        parts, rows = [], 0
+        self.put(self.of_spans(spans))
+
+    def of_spans(self, spans: Iterable[Span]) -> Shifts:
+        """[rows, 3], as far as the last row that has media."""
+        parts, rows, covered_rows = [NO_SHIFTS], 0, 0
         for span in spans:
             if span.sequence.has_media:
-                parts.append((rows, self._of_span(span)))
+                parts += [np.zeros((rows - covered_rows, 3), np.int32), self._of_span(span)]
+                covered_rows = rows + span.end - span.start
             rows += span.end - span.start
-        stale_rows, self._shifted_rows = self._shifted_rows, rows if parts else 0
-        if rows := max(stale_rows, self._shifted_rows):
+        return np.concatenate(parts) if covered_rows else NO_SHIFTS
+
+    def put(self, shifts: Shifts) -> None:
+        """Leaves all later rows, such as padding, with no shift."""
+        stale_rows, self._shifted_rows = self._shifted_rows, len(shifts)
+        if rows := max(stale_rows, len(shifts)):
             staging = torch.zeros((rows, 3), dtype=torch.int32, pin_memory=self._shifts.is_cuda)
-            host = staging.numpy()
-            for row, part in parts:
-                host[row : row + len(part)] = part
+            staging.numpy()[: len(shifts)] = shifts
             self._shifts[:rows].copy_(staging, non_blocking=True)
 
-    def of_rows(self, rows: int) -> Axes:
-        return Axes(self._shifts[:rows], self._of_pair)
+    def of_rows(self, rows: int) -> Axes | None:
+        """On a GPU, one graph serves steps with and without media."""
+        return Axes(self._shifts[:rows], self._of_pair) if self._shifted_rows or self._shifts.is_cuda else None
 
     def _of_span(self, span: Span) -> Shifts:
         if (shifts := self._known.get(span.sequence)) is None:

@@ -77,11 +77,11 @@ class MediaConfig(DecoderConfig):
     deep_layers: int = 0
 
     @cached_property
-    def _unloaded_encoder(self) -> Encoder:
+    def unloaded_encoder(self) -> Encoder:
         return self.new_encoder()
 
     def tensor_shapes(self) -> Shapes:
-        return {**super().tensor_shapes(), **self._unloaded_encoder.tensor_shapes()}
+        return {**super().tensor_shapes(), **self.unloaded_encoder.tensor_shapes()}
 
     def tensor_name(self, stored: str) -> str | None:
         if stored.startswith(ENCODER_PREFIX):
@@ -92,9 +92,6 @@ class MediaConfig(DecoderConfig):
 
     def activations_per_token(self) -> int:
         return super().activations_per_token() + (1 + self.deep_layers) * self.hidden_size
-
-    def encoder_activations(self, context_length: int) -> int:
-        return self._unloaded_encoder.activations(context_length)
 
     def build(self, weights: Weights, context_length: int, exact: bool) -> "MediaDecoder":
         first_stage = replace(weights.shard, pp_rank=0).layers(self.layers)
@@ -108,10 +105,19 @@ class MediaConfig(DecoderConfig):
 class MediaDecoder(Decoder):
     def __init__(self, config: MediaConfig, weights: Weights, context_length: int, exact: bool) -> None:
         super().__init__(config, weights, context_length, exact)
-        if weights.shard.leads:
-            self.encoder = config.new_encoder()
+        self.encoder = config.new_encoder() if weights.shard.leads else None
+        if self.encoder:
             self.encoder.load(weights)
             self.weight_bytes -= sum(tensor.nbytes for tensor in self.encoder.modules.parameters())
+
+
+def encoder_of(model: object) -> Encoder | None:
+    return model.encoder if isinstance(model, MediaDecoder) else None
+
+
+def encoder_activations(architecture: object, context_length: int) -> int:
+    """About the most numbers that any encoder of media keeps alive, which it does beside a step."""
+    return architecture.unloaded_encoder.activations(context_length) if isinstance(architecture, MediaConfig) else 0
 
 
 def language_config(config: Config) -> Config:

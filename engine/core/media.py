@@ -25,6 +25,9 @@ class Encoders(Protocol):
     def take_failed(self) -> list[tuple["Sequence", str]]:
         """Those that will never be ready, and why."""
 
+    def forget(self) -> None:
+        """Drops what is kept of earlier requests' embeddings."""
+
 
 class NoEncoders:
     busy = False
@@ -34,3 +37,6 @@ class NoEncoders:
 
     def take_failed(self) -> list[tuple["Sequence", str]]:
         return []
+
+    def forget(self) -> None:
+        pass
