@@ -56,6 +56,7 @@ class Options(TypedDict, total=False):
     lora_path: str | None
     cache_salt: str
     priority: int
+    data_parallel_rank: int | None
     suffix: str
     # A file's bytes, its base64 or a URL, for each placeholder in a prompt of text or token ids.
     image_data: bytes | str | Sequence[bytes | str] | None

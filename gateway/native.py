@@ -35,6 +35,7 @@ PER_ITEM = {
     **dict.fromkeys(("sampling_params", "rid", "cache_salt", "extra_key", "priority", "session_params"), 0),
     **dict.fromkeys(("return_logprob", "logprob_start_len", "top_logprobs_num", "return_entropy"), 0),
     **dict.fromkeys(("return_hidden_states", "custom_logit_processor", "lora_path", "logprobs_after_temperature"), 0),
+    "data_parallel_rank": 0,
     "token_ids_logprob": 1,
     **PROMPTS,
 }
@@ -76,6 +77,7 @@ class GenerateRequest(Fields, kw_only=True):
     cache_salt: Name | None = None
     extra_key: Name | None = None
     priority: Int32 = 0
+    data_parallel_rank: Count | None = None
     return_logprob: bool = False
     logprob_start_len: Annotated[int, Meta(ge=-1, le=2**32 - 1)] = -1
     top_logprobs_num: Count = 0
@@ -103,6 +105,7 @@ class GenerateRequest(Fields, kw_only=True):
             sampling_params=_sampling_params(self.sampling_params or {}, names) if with_sampling else None,
             cache_salt=either(self, "cache_salt", "extra_key"),
             priority=self.priority,
+            data_parallel_rank=self.data_parallel_rank,
             return_logprob=self.return_logprob,
             logprob_start_len=None if self.logprob_start_len < 0 else self.logprob_start_len,
             top_logprobs_num=self.top_logprobs_num,

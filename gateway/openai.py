@@ -8,7 +8,7 @@ from typing import Any, ClassVar, Literal
 import msgspec
 
 from baton.cluster.errors import RequestError
-from baton.gateway.fields import ANY_OBJECT, Fields, Form, Int32, Int64, Name, Neutral, Sampling, either
+from baton.gateway.fields import ANY_OBJECT, Count, Fields, Form, Int32, Int64, Name, Neutral, Sampling, either
 from baton.gateway.reply import DONE, FINISH_REASONS, Json, Reply, encoded, frames
 from baton.gateway.token_steps import TokenSteps, metadata
 from baton.proto import inference_pb2 as pb
@@ -49,6 +49,7 @@ class ModelRequest(Sampling, kw_only=True):
     cache_salt: Name | None = None
     extra_key: Name | None = None
     priority: Int32 = 0
+    data_parallel_rank: Count | None = None
     custom_logit_processor: Name = ""
     lora_path: Name = ""
     return_token_steps: bool = False
@@ -75,6 +76,7 @@ class ModelRequest(Sampling, kw_only=True):
             sampling_params=self.sampling_params(max_new_tokens),
             cache_salt=either(self, "cache_salt", "extra_key"),
             priority=self.priority,
+            data_parallel_rank=self.data_parallel_rank,
         )
         request.sampling_params.custom_logit_processor = self.custom_logit_processor
         return request

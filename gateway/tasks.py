@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 
 from baton.cluster.errors import RequestError
 from baton.gateway.batch import MAX_BATCH_CHOICES, copies
-from baton.gateway.fields import Fields, Int32, Name, Neutral
+from baton.gateway.fields import Count, Fields, Int32, Name, Neutral
 from baton.gateway.reply import Call, Json, Reply
 from baton.gateway.token_steps import metadata
 from baton.proto import inference_pb2 as pb
@@ -19,6 +19,7 @@ class TaskRequest(Fields, kw_only=True):
     rid: Name | list[Name] = ""
     cache_salt: Name = ""
     priority: Int32 = 0
+    data_parallel_rank: Count | None = None
 
     ignored: ClassVar[frozenset[str]] = frozenset({"user", "log_metrics"})
     unsupported: ClassVar[Neutral] = {"truncate_prompt_tokens": (), "add_special_tokens": (True,)}
@@ -29,6 +30,8 @@ class TaskRequest(Fields, kw_only=True):
             raise RequestError(f"{param} must have from 1 to {MAX_BATCH_CHOICES} items, not {count}.", param)
         shared.model, shared.cache_salt, shared.priority = self.model, self.cache_salt, self.priority
         shared.lora_path = self.lora_path
+        if self.data_parallel_rank is not None:
+            shared.data_parallel_rank = self.data_parallel_rank
         if isinstance(self.rid, str):
             shared.rid = self.rid or secrets.token_hex(16)
             return copies(shared, count, param)

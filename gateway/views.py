@@ -69,17 +69,16 @@ def model_info_view(info: pb.ModelInfo) -> Json:
 
 
 def load_view(cluster: pb.GetClusterResponse) -> list[Json]:
-    """A node stands for one of SGLang's data-parallel ranks."""
     return [
         {
-            "dp_rank": rank,
+            "dp_rank": node.capacity.data_parallel_rank,
             "id": node.id,
             "role": role_name(node.role),
             "num_reqs": node.load.running + node.load.waiting,
             "num_waiting_reqs": node.load.waiting,
             "num_tokens": node.load.kv_pages.in_use * node.capacity.fingerprint.page_size + node.load.queued_tokens,
         }
-        for rank, node in enumerate(cluster.nodes)
+        for node in cluster.nodes
     ]
 
 

@@ -73,6 +73,8 @@ class Journal:
         self.arrived = arrived
         self.deadline = deadline
         self.affinity = affinity
+        # The data-parallel rank that the request names.
+        self.replica: int | None = None
         # What an earlier request left for this one, and the id of the latest node to get this one's KV.
         self.held: Held | None = None
         self.home_id = ""

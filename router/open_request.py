@@ -125,6 +125,7 @@ class OpenRequest:
         goes_on = self._dispatcher.follower.bind(journals, accepted if self._is_resumed else None)
         for choice in choices:
             choice.journal.on_abort = self.abort
+            choice.journal.replica = message.data_parallel_rank if message.HasField("data_parallel_rank") else None
             choice.use_version(choice.journal.version)
         self._observers.tell("on_run", self, message)
         for choice in choices if self._observers else ():

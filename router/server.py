@@ -88,7 +88,7 @@ async def _serve(settings: Settings, stop: asyncio.Event) -> None:
 
     model_name = settings.served_model_name or settings.model
     wanted = Wanted(model_name, is_known=False)
-    fleet = Fleet(model_digest(settings.model), settings.routing_policy, random.Random(), wanted)
+    fleet = Fleet(model_digest(settings.model), settings.routing_policy, random.Random(), wanted, settings.dp_size)
     dispatcher = Dispatcher(member.id, fleet, settings.node_wait_timeout, partial(secrets.randbits, 64))
     admission = Admission(
         _new_intake(settings, wanted),
