@@ -58,6 +58,7 @@ class Dispatcher:
     def submit_choices(self, journals: Sequence[Journal], now: float) -> None:
         """The journals share a prompt. No other has an output before the first has."""
         first = journals[0]
+        self._check_replica(first)
         self._check_prompt_fits(first)
         if len(journals) > 1:
             siblings, affinity = Siblings(dict.fromkeys(journals), first, list(journals[1:])), Affinity()
@@ -135,6 +136,13 @@ class Dispatcher:
     def no_node_error(self, needs_decode: bool = True) -> RequestError:
         message = f"{self.fleet.why_no_placement(needs_decode)}; gave up after {self._node_wait_s:g} s"
         return RequestError(message, code=pb.ERROR_CODE_UNAVAILABLE)
+
+    def _check_replica(self, journal: Journal) -> None:
+        """A resumed request was checked by its first router, which may have known a replica that is gone."""
+        if journal.replica is not None and journal.replica not in self.fleet.replicas and not journal.is_resumed:
+            ranks = ", ".join(map(str, sorted(self.fleet.replicas)))
+            message = f"data_parallel_rank {journal.replica} names no replica; the ranks that exist are {ranks}"
+            raise RequestError(message, "data_parallel_rank")
 
     def _check_prompt_fits(self, journal: Journal) -> None:
         if self.fleet.pool(ROLE_DECODE).computes_prompts:
@@ -347,6 +355,8 @@ class Dispatcher:
         if new_tokens > MAX_TOKENS_IN_PLACE or not (
             self.fleet.serves(job.weights) and self.fleet.lets_run(job.weights)
         ):
+            return False
+        if (node := self.fleet.nodes.get(held.node_id)) and journal.replica not in (None, node.replica):
             return False
         processor = job.sampling.processor
         if placement := self.fleet.place_on(held.node_id, length, job.max_length, processor, new_tokens, job.adapter):

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 from baton.proto.cluster_pb2 import Fingerprint
 from baton.router.cache_map import Prefixes
@@ -9,6 +10,9 @@ from baton.router.journal import Journal
 from baton.router.node_view import NodeView
 from baton.router.placement import Fleet, Placement
 from baton.router.prompt_keys import reusable_tokens
+
+# After this many failed attempts in a row, a request's replica counts as dead.
+MOST_FAILURES_IN_REPLICA = 3
 
 
 class NextNodes:
@@ -72,7 +76,7 @@ class NextNodes:
 
     def _placer(self, journal: Journal, now: float, prefixes: Prefixes | None) -> "partial[Placement | None]":
         job = journal.job
-        return partial(
+        place = partial(
             self._fleet.place,
             len(job.tokens),
             job.max_length,
@@ -82,6 +86,15 @@ class NextNodes:
             prefixes=prefixes,
             adapter=job.adapter,
         )
+        if journal.replica is None or len(journal.culprits) >= MOST_FAILURES_IN_REPLICA:
+            return place
+        return partial(_in_replica_if_possible, place, journal.replica)
 
     def _is_live(self, node: NodeView) -> bool:
         return self._fleet.nodes.get(node.id) is node
+
+
+def _in_replica_if_possible(
+    place: "partial[Placement | None]", replica: int, *arguments: Any, **options: Any
+) -> Placement | None:
+    return place(*arguments, **options, replica=replica) or place(*arguments, **options)

@@ -106,6 +106,10 @@ class NodeView:
         self.digests = frozenset(adapter.digest for adapter in holdings.adapters)
 
     @property
+    def replica(self) -> int:
+        return self.capacity.data_parallel_rank
+
+    @property
     def requests(self) -> int:
         return self._foreign_requests + len(self.attempts)
 

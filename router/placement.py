@@ -49,10 +49,17 @@ class Fleet:
     """The nodes that a router can reach."""
 
     def __init__(
-        self, model_digest: str, policy: str = "cache_aware", rng: Random | None = None, wanted: Wanted | None = None
+        self,
+        model_digest: str,
+        policy: str = "cache_aware",
+        rng: Random | None = None,
+        wanted: Wanted | None = None,
+        replicas: int = 1,
     ) -> None:
         """`rng` keeps several routers from choosing alike. Without, the earliest of equal nodes is taken."""
         self.nodes: dict[str, NodeView] = {}
+        # The data-parallel ranks that exist. One stays when its nodes go, so that its clients see no death.
+        self.replicas = set(range(replicas))
         self.cache = CacheMap()
         self.wanted = wanted or Wanted()
         # While some nodes are about to serve the wanted weights, and nothing new is placed.
@@ -60,8 +67,8 @@ class Fleet:
         self._model_digest = model_digest
         self._policy = new_policy(policy, rng, self._lead)
         self._rng = rng
-        # By role and fingerprint. Made when first needed, and dropped when a node comes, goes or changes.
-        self._pools: dict[tuple[Role, bytes | None], Pool] = {}
+        # By role, fingerprint and replica. Made when first needed, and dropped when a node comes, goes or changes.
+        self._pools: dict[tuple[Role, bytes | None, int | None], Pool] = {}
         self._serves_wanted = False
         self._standing: dict[str, tuple[object, ...]] = {}
         self._turns = count(1)
@@ -81,6 +88,7 @@ class Fleet:
         if (before := self._standing.get(node.id)) == standing:
             return False
         self._standing[node.id] = standing
+        self.replicas.add(node.replica)
         node.read_holdings()
         self.regroup()
         if before is None or before[0] != member.role:
@@ -106,18 +114,20 @@ class Fleet:
         self._pools.clear()
         self._serves_wanted = self.served(self.wanted.weights_id) is not None
 
-    def pool(self, role: Role, like: Fingerprint | None = None) -> Pool:
-        """The nodes of `ready`. It is good until the next `update` or `remove`."""
-        key = role, None if like is None else like.SerializeToString()
+    def pool(self, role: Role, like: Fingerprint | None = None, replica: int | None = None) -> Pool:
+        """The nodes of `ready`: the replica's, if it has any. It is good until the next `update` or `remove`."""
+        key = role, None if like is None else like.SerializeToString(), replica
         if key not in self._pools:
-            self._pools[key] = Pool(self.ready(role, like), self._policy.orders[role])
+            nodes = list(self.ready(role, like))
+            own = [node for node in nodes if node.replica == replica]
+            self._pools[key] = Pool(own or nodes, self._policy.orders[role])
         return self._pools[key]
 
     def expected(self, role: Role) -> Pool:
         """The nodes that a request waits for: the ready ones, or during a change or a pause, those that will be."""
         if not (self.wanted.hold or self.is_settling):
             return self.pool(role)
-        if (key := (role, b"expected")) not in self._pools:
+        if (key := (role, b"expected", None)) not in self._pools:
             nodes = (node for node in self.started() if node.member.role == role and not node.draining)
             self._pools[key] = Pool(nodes, ())
         return self._pools[key]
@@ -199,17 +209,19 @@ class Fleet:
         prefixes: Prefixes | None = None,
         decode_alone: bool = False,
         adapter: str = "",
+        replica: int | None = None,
     ) -> Placement | None:
         """For `length` tokens that may grow to `max_length`.
 
         It chooses among `also` and the ready nodes, which have the fingerprint `like` if there is one.
         Those in `avoid` are the last choice, and those whose id is in `prefer` the first, as long as they have room.
         `decode_alone` asks for just a decode node, for a stream that brings its pages along.
+        With a `replica`, other replicas stand in only for a role of which it has no ready node.
         """
         policy, found = self._policy, prefixes or Prefixes(length)
 
         def shortlist(role: Role, needed: int, count: int) -> list[NodeView]:
-            pool = self.pool(role, like)
+            pool = self.pool(role, like, replica)
             nodes = list(pool.leaders(count, needed, processor, adapter))
             if also or prefer or found.nodes:
                 others = [node for node in also if node.member.role == role]
@@ -240,7 +252,7 @@ class Fleet:
                         one_token = max_length == length + 1
                         return _alone(prefill, found, now) if one_token else _pair(decode, prefill, found, now)
             if not prefills and (
-                any(map(_computes_alone, decodes)) or not self.pool(ROLE_DECODE, like).computes_prompts
+                any(map(_computes_alone, decodes)) or not self.pool(ROLE_DECODE, like, replica).computes_prompts
             ):
                 break
         return next((_alone(node, found, now) for node in decodes if _computes_alone(node)), None)
