@@ -51,6 +51,7 @@ def test_the_plain_manifests_are_current_and_hold_no_secret(tmp_path):
         ({"decode": {"replicas": {"min": 3}}}, "decode.replicas.min is above its max"),
         ({"router": {"replicas": {"min": 0, "max": 0}}}, "router.replicas.min must be at least 1"),
         ({"flags": {"api-key": "visible"}}, "flags cannot hold api-key; use keysSecret"),
+        ({"flags": {"decode-tp-size": 2}}, "use tp-size in that role's flags"),
         ({"autoscaling": {"scaler": "bundled"}}, "needs monitoring.bundled"),
     ],
 )
@@ -73,6 +74,13 @@ def test_each_command_line_of_the_gpu_values_parses_with_an_outside_etcd(tmp_pat
     assert flags["no_cpu_affinity"], "the pods of a machine would all take the same cores"
     assert [flags[name.replace("-", "_")] for name in own] == [2_000_000, True, '{"a":1}']
     assert container_of(objects, "decode")["resources"]["limits"]["nvidia.com/gpu"] == 1
+
+
+def test_a_node_asks_for_a_gpu_for_each_rank():
+    objects = render(GPU, flags={"tp-size": 2}, prefill={"flags": {"tp-size": 4, "pp-size": 2}})
+    for role, gpus in {"prefill": 8, "decode": 2, "router": None}.items():
+        assert {each.get("nvidia.com/gpu") for each in container_of(objects, role)["resources"].values()} == {gpus}
+    assert "nvidia.com/gpu" not in container_of(render(flags={"tp-size": 2}), "decode")["resources"]["limits"]
 
 
 def test_the_policies_allow_what_a_second_replica_or_a_switched_role_needs():

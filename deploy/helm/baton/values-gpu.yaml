@@ -1,4 +1,5 @@
 # An 8B model on three to twelve GPUs of 80 GB, one for each node.
+# With the flags tp-size and pp-size, a pod asks for a GPU for each rank. Raise its cpu and memory yourself.
 
 image:
   tag: cuda

@@ -100,6 +100,20 @@ livenessProbe:
   failureThreshold: 6
 {{- end }}
 
+{{/* A node that asks for GPUs gets at least one for each rank. */}}
+{{- define "baton.resources" -}}
+{{- $ := first . }}{{ $role := last . }}
+{{- $resources := deepCopy (get $.Values $role).resources }}
+{{- if has $role (list "prefill" "decode") }}
+{{- $ranks := 1 }}
+{{- range list "tp-size" "pp-size" }}{{ $ranks = mul $ranks (include "baton.flag" (list $ $role .) | default 1) }}{{ end }}
+{{- range $amounts := pick $resources "requests" "limits" }}
+{{- with get $amounts "nvidia.com/gpu" }}{{ $_ := set $amounts "nvidia.com/gpu" (max . $ranks) }}{{ end }}
+{{- end }}
+{{- end }}
+{{- toYaml $resources }}
+{{- end }}
+
 {{/* Volumes by the path at which they are mounted. */}}
 {{- define "baton.volumes" -}}
 {{- $ := first . }}{{ $role := last . -}}

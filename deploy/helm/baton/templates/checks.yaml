@@ -5,7 +5,9 @@
   "etcd.external" (list "etcd" "etcd-ca" "etcd-cert" "etcd-key" "etcd-user" "etcd-password")
   "kvStore" (list "kv-store")
   "model" (list "model")
-  "each role's replicas" (list "prefill" "decode" "routers" "no-restart")
+  "each role's replicas" (list "prefill" "decode" "routers" "no-restart" "dp-size")
+  "tp-size in that role's flags" (list "prefill-tp-size" "decode-tp-size")
+  "a machine with all of a node's GPUs, since a node is one pod" (list "nnodes" "node-rank" "dist-init-addr")
   "an Ingress or a load balancer for HTTPS" (list "ssl-certfile" "ssl-keyfile")
   "the chart's own value" (list "config" "cluster" "advertise-host" "port" "grpc-port" "node-port" "bootstrap-port" "metrics-port")
 }}

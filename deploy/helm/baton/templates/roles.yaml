@@ -48,7 +48,7 @@ spec:
               exec: {command: [sleep, "5"]}
           {{- end }}
           resources:
-            {{- toYaml $values.resources | nindent 12 }}
+            {{- include "baton.resources" $it | nindent 12 }}
           {{- include "baton.container" $ | nindent 10 }}
           volumeMounts:
             {{- range $path, $_ := $volumes }}
