@@ -6,7 +6,7 @@ import socket
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
-from itertools import groupby
+from itertools import accumulate, groupby, pairwise
 from pathlib import Path
 
 from baton.cluster.machine import gpu_pci_address, usable_cores
@@ -31,8 +31,11 @@ class Layout:
 
 
 @contextmanager
-def own_cores(devices: Sequence[str], routers: int = 1) -> Iterator[Layout]:
-    """For nodes on these devices. No other process can claim the same cores until the block ends."""
+def own_cores(devices: Sequence[str], routers: int = 1, ranks: Sequence[int] = ()) -> Iterator[Layout]:
+    """For ranks on these devices. No other process can claim the same cores until the block ends.
+
+    `ranks` says how many of them each node has, in order. Without, each has one.
+    """
     gpus = (re.fullmatch(r"cuda:([0-9]{1,4})", device) for device in devices)
     addresses = [address for gpu in gpus if gpu and (address := gpu_pci_address(int(gpu[1])))]
     allowed = frozenset(os.sched_getaffinity(0))
@@ -42,13 +45,15 @@ def own_cores(devices: Sequence[str], routers: int = 1) -> Iterator[Layout]:
         yield Layout(summary="No node gets cores of its own, since a CPU quota shows that they are shared")
     else:
         near = [_read_cpus(SYSFS / f"bus/pci/devices/{address}/local_cpulist") or allowed for address in addresses]
-        with claim(_cores(allowed), near, KEPT_CPUS + routers - 1) as layout:
+        with claim(_cores(allowed), near, KEPT_CPUS + routers - 1, ranks=ranks) as layout:
             yield layout
 
 
 @contextmanager
-def claim(cores: Sequence[Cpus], near: Sequence[Cpus], kept_cpus: int, name: str = "baton-core") -> Iterator[Layout]:
-    """Gives each node whole cores within its set of `near`, or gives none any. The first cores are never given."""
+def claim(
+    cores: Sequence[Cpus], near: Sequence[Cpus], kept_cpus: int, name: str = "baton-core", ranks: Sequence[int] = ()
+) -> Iterator[Layout]:
+    """Gives each rank whole cores within its set of `near`, or gives none any. The first cores are never given."""
     allowed, offered = frozenset().union(*cores), list(cores)
     while offered and len(allowed) - sum(map(len, offered)) < kept_cpus:
         del offered[0]
@@ -71,6 +76,8 @@ def claim(cores: Sequence[Cpus], near: Sequence[Cpus], kept_cpus: int, name: str
             claims.close()
             yield Layout(summary="No node gets cores of its own, since too few are free near its GPU")
         else:
+            if ranks:
+                nodes = [frozenset().union(*nodes[a:b]) for a, b in pairwise(accumulate(ranks, initial=0))]
             yield Layout(
                 nodes, allowed.difference(others, *nodes), f"Each node's own CPUs: {'; '.join(map(_spell, nodes))}"
             )

@@ -14,12 +14,12 @@ import click
 import uvloop
 
 from baton.bench.chaos.cluster import Blueprint, Cluster, Part, running
-from baton.bench.chaos.faults import CUTS, KINDS, plan_faults
+from baton.bench.chaos.faults import CUTS, KILL_RANK, KINDS, plan_faults
 from baton.bench.chaos.model import DEFAULT_FLAGS, write_model
 from baton.bench.chaos.overload import OverloadReport, run_overload
 from baton.bench.chaos.run import ChaosReport, run_chaos
 from baton.bench.chaos.workload import MODEL_NAME
-from baton.cli.hub import resolve_model
+from baton.cli.hub import resolve_model, with_draft_folder
 from baton.cli.options import flag_name, flags_of, options_of
 from baton.cli.sizing import size_nodes, this_machine
 from baton.cli.up import command_line
@@ -60,7 +60,7 @@ def _shared_params(**defaults: int | str) -> list[click.Parameter]:
 
 def _kinds(ctx: click.Context, param: click.Parameter, text: str) -> list[str]:
     names = KINDS if text == "all" else text.split(",")
-    return [click.Choice(KINDS).convert(name, param, ctx) for name in names]
+    return [click.Choice([*KINDS, KILL_RANK]).convert(name, param, ctx) for name in names]
 
 
 @click.command(params=_shared_params(**PAIRS))
@@ -70,7 +70,7 @@ def _kinds(ctx: click.Context, param: click.Parameter, text: str) -> list[str]:
     default=",".join(kind for kind in KINDS if kind not in CUTS),
     show_default=True,
     callback=_kinds,
-    help=f"Some of {', '.join(KINDS)}; or all. The two cuts need root.",
+    help=f"Some of {', '.join(KINDS)}; or all. The two cuts need root. Add {KILL_RANK} to kill one rank of a node.",
 )
 @click.option("--clients", type=click.IntRange(1, 4096), default=12, show_default=True, help="Requests kept open.")
 def chaos(faults: int, kinds: list[str], clients: int, seed: int, requests: int, **shared: Any) -> None:
@@ -135,6 +135,7 @@ def _cancel_on_signal() -> None:
 
 @contextlib.contextmanager
 def _with_model(settings: Settings, model: str | None) -> Iterator[Settings]:
+    settings = with_draft_folder(settings, with_weights=settings.load_format != "dummy")
     if model is not None:
         folder = resolve_model(model, settings.revision, with_weights=settings.load_format != "dummy")
         yield replace(settings, model=str(folder), revision=None)

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import sys
+from collections import Counter, defaultdict
 from collections.abc import Generator, Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -11,11 +12,12 @@ import psutil
 import torch
 
 from baton.cli.findings import Finding
-from baton.cli.hub import WEIGHTS_FILE, WEIGHTS_INDEX, resolve_model
-from baton.cli.sizing import size_nodes, this_machine
+from baton.cli.hub import WEIGHTS_FILE, WEIGHTS_INDEX, resolve_model, with_draft_folder
+from baton.cli.sizing import devices_of, nodes_of, place_nodes, size_nodes, this_machine, tp_sizes
 from baton.cluster.errors import StartError
 from baton.cluster.machine import gpu_count, host_memory_bytes, usable_cores
 from baton.cluster.model_files import has_tokenizer
+from baton.cluster.ranks import ranks_of
 from baton.cluster.settings import Settings
 from baton.engine.device import pick_device, pick_dtype
 from baton.engine.memory import gibibytes
@@ -47,6 +49,8 @@ def _check_device(settings: Settings) -> Finding:
         ones = torch.ones(16, 16, dtype=pick_dtype(settings.dtype, device), device=device)
         if (total := (ones @ ones)[0, 0].item()) != 16:
             raise StartError(f"{device} adds 16 ones up to {total}")
+        if device.type == "cuda":
+            place_nodes(nodes_of(settings), torch.cuda.device_count())
     except (StartError, RuntimeError) as error:
         fix = "Pass --device cpu, or check nvidia-smi, CUDA_VISIBLE_DEVICES and that torch is a CUDA build."
         return Finding("device", "fault", str(error).splitlines()[0], fix)
@@ -61,8 +65,8 @@ def _check_device(settings: Settings) -> Finding:
     return Finding("device", "ok", detail)
 
 
-def _check_model(settings: Settings) -> Generator[Finding, None, tuple[Settings, int] | None]:
-    """Returns the settings with the model's folder, and the bytes of its weights."""
+def _check_model(settings: Settings) -> Generator[Finding, None, tuple[Settings, dict[int, int]] | None]:
+    """Returns the settings with the model's folder, and for each --tp-size the bytes of a rank's weights."""
     name = settings.model
     if not name:
         yield Finding("model", "skipped", "no MODEL was given", "Run `baton doctor MODEL`.")
@@ -70,9 +74,11 @@ def _check_model(settings: Settings) -> Generator[Finding, None, tuple[Settings,
     try:
         with contextlib.redirect_stdout(sys.stderr):  # which tells of a download
             folder = resolve_model(name, settings.revision, with_weights=False, is_embedding=settings.is_embedding)
+            settings = with_draft_folder(settings, with_weights=False)
         is_here = Path(name).expanduser().is_dir() or any((folder / f).exists() for f in (WEIGHTS_FILE, WEIGHTS_INDEX))
         settings = replace(settings, model=str(folder))
-        weight_bytes = check_checkpoint(settings if is_here else replace(settings, load_format="dummy"))
+        checked = settings if is_here else replace(settings, load_format="dummy")
+        weight_bytes = {size: check_checkpoint(replace(checked, tp_size=size)) for size in tp_sizes(settings)}
     except StartError as error:
         fix = (
             "Name a folder or a Hugging Face model with config.json and whole safetensors files of a supported family."
@@ -80,7 +86,9 @@ def _check_model(settings: Settings) -> Generator[Finding, None, tuple[Settings,
         yield Finding("model", "fault", str(error), fix)
         return None
     state = "random" if settings.load_format == "dummy" else "whole" if is_here else "yet to be downloaded"
-    detail = f"{name} is supported; its weights are {state}, and take {gibibytes(weight_bytes)}"
+    detail = f"{name} is supported; its weights are {state}, and take {gibibytes(max(weight_bytes.values()))}"
+    if max(map(ranks_of, nodes_of(settings))) > 1:
+        detail += " on the fullest rank"
     if has_tokenizer(folder):
         yield Finding("model", "ok", detail)
     else:
@@ -90,38 +98,42 @@ def _check_model(settings: Settings) -> Generator[Finding, None, tuple[Settings,
     return settings, weight_bytes
 
 
-def _check_memory(settings: Settings, weight_bytes: int) -> Iterator[Finding]:
+def _check_memory(settings: Settings, weight_bytes: dict[int, int]) -> Iterator[Finding]:
     if settings.url:
         yield Finding("memory", "skipped", "a running cluster holds its memory already", "Leave --url out.")
         return
+    ranks_on: defaultdict[str, Counter[Forecast]] = defaultdict(Counter)
     try:
         nodes = size_nodes(settings, this_machine(settings.device))
-    except StartError as error:
-        yield Finding("memory", "fault", str(error), SAVE_MEMORY)
-        return
-    for name in dict.fromkeys(node.device for node in nodes):
-        sharing = [node for node in nodes if node.device == name]
-        try:
-            each = forecast(sharing[0], weight_bytes)
+        for node, count in Counter(replace(node, dp_rank=0) for node in nodes).items():
+            each = forecast(node, weight_bytes[node.tp_size])
             _check_tiers(settings, each)
-        except StartError as error:
-            yield Finding("memory", "fault", str(error), SAVE_MEMORY)
-            continue
-        device, count = pick_device(name), len(sharing)
-        free_bytes, needed_bytes = _free_bytes(device), count * (each.weight_bytes + each.pool_bytes)
-        pool = f" and {gibibytes(each.pool_bytes)} of KV ({each.kv_tokens:,} tokens)" if each.kv_tokens else ""
-        detail = (
-            f"{name} has {gibibytes(free_bytes)} free, for {count} x {gibibytes(each.weight_bytes)} of weights{pool}"
-        )
-        if needed_bytes > free_bytes:
-            # A CPU's pool takes memory only as it fills, so such a node starts, and is killed under load.
-            is_fatal = device.type == "cuda" or count * each.weight_bytes > free_bytes
-            yield Finding("memory", "fault" if is_fatal else "warning", f"{detail}, which is too little", SAVE_MEMORY)
-        elif each.kv_tokens < each.context_length:
-            fix = "Raise --kv-tokens or --mem-fraction-static, or lower --context-length."
-            yield Finding("memory", "warning", f"{detail}, less than one context of {each.context_length:,}", fix)
-        else:
-            yield Finding("memory", "ok", detail)
+            for name in devices_of(node):
+                ranks_on[name][each] += count
+        findings = [_check_room(name, ranks) for name, ranks in ranks_on.items()]
+    except StartError as error:
+        findings = [Finding("memory", "fault", str(error), SAVE_MEMORY)]
+    yield from findings
+
+
+def _check_room(name: str, ranks: Counter[Forecast]) -> Finding:
+    device = pick_device(name)
+    free_bytes, weight_bytes = _free_bytes(device), sum(each.weight_bytes for each in ranks.elements())
+    needs = ", and ".join(f"{count} x {_describe(each)}" for each, count in ranks.items())
+    detail = f"{name} has {gibibytes(free_bytes)} free, for {needs}"
+    if weight_bytes + sum(each.pool_bytes for each in ranks.elements()) > free_bytes:
+        # A CPU's pool takes memory only as it fills, so such a node starts, and is killed under load.
+        is_fatal = device.type == "cuda" or weight_bytes > free_bytes
+        return Finding("memory", "fault" if is_fatal else "warning", f"{detail}, which is too little", SAVE_MEMORY)
+    if (least := min(ranks, key=lambda each: each.kv_tokens)).kv_tokens < least.context_length:
+        fix = "Raise --kv-tokens or --mem-fraction-static, or lower --context-length."
+        return Finding("memory", "warning", f"{detail}, less than one context of {least.context_length:,}", fix)
+    return Finding("memory", "ok", detail)
+
+
+def _describe(rank: Forecast) -> str:
+    pool = f" and {gibibytes(rank.pool_bytes)} of KV ({rank.kv_tokens:,} tokens)" if rank.kv_tokens else ""
+    return f"{gibibytes(rank.weight_bytes)} of weights{pool}"
 
 
 def _check_tiers(settings: Settings, node: Forecast) -> None:

@@ -1,18 +1,23 @@
 """Flags that cannot work, as far as that shows without a model. Each server refuses them, and the doctor names them."""
 
 import os
+from dataclasses import replace
 
 from baton.cli.options import variable_name
+from baton.cli.sizing import tp_sizes
 from baton.cluster.errors import StartError
 from baton.cluster.keys import Keys
 from baton.cluster.membership import check_membership
+from baton.cluster.ranks import check_transport
 from baton.cluster.settings import GATEWAY, ROUTER, Settings
 from baton.cluster.tls import check_https, mutual_tls
 from baton.cluster.tracing import check_tracing
 from baton.engine.lora_flags import check_lora_flags
+from baton.engine.parallel.layout import Layout
 from baton.engine.tiers.flags import check_tier_flags
 from baton.gateway.labels import label_names
 from baton.router.dumps.flags import check_dump_flags
+from baton.router.media.hosts import Hosts
 from baton.router.role_flags import role_targets_s
 
 
@@ -33,7 +38,24 @@ def check_flags(command: str, settings: Settings) -> None:
     if settings.log_requests_level is not None and not settings.log_requests:
         raise StartError("--log-requests-level does nothing without --log-requests")
     role_targets_s(settings)
+    _check_ranks(settings)
+    Hosts(settings.media_hosts)
     check_dump_flags(settings)
     check_lora_flags(settings)
     label_names(settings.metrics_labels)
     check_tier_flags(settings.kv_host_tokens, settings.kv_store, settings.kv_store_size, settings.page_size)
+
+
+def _check_ranks(settings: Settings) -> None:
+    for role in ("prefill", "decode"):
+        if getattr(settings, f"{role}_tp_size") is not None and not getattr(settings, role):
+            raise StartError(f"--{role}-tp-size does nothing with --{role} 0")
+    if settings.deterministic and len(sizes := tp_sizes(settings)) > 1:
+        raise StartError(
+            f"--deterministic needs one --tp-size on every node, not {sizes[0]} and {sizes[1]}: "
+            "a sum over other ranks rounds differently"
+        )
+    for tp_size in tp_sizes(settings):
+        node = replace(settings, tp_size=tp_size)
+        Layout.of(node)
+        check_transport(node)

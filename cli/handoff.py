@@ -9,7 +9,7 @@ from typing import IO, Any
 import click
 
 from baton.cli.affinity import own_cores, running_on
-from baton.cli.hub import resolve_model
+from baton.cli.hub import resolve_model, with_draft_folder
 from baton.cli.options import flags_of, options_of
 from baton.cli.sizing import size_nodes, this_machine
 from baton.cluster.settings import Settings
@@ -17,11 +17,13 @@ from baton.cluster.settings import Settings
 CPU_TOKENS, GPU_TOKENS = 512, 8192
 # Flags that would have no effect on two engines with no router.
 UNUSED_FLAGS = {"cluster_secret", "local_prefill"}
+# The bare transfer and its limits are those of a pool in one process.
+RANK_FLAGS = {"tp_size", "pp_size", "ep_size"}
 
 
 def _node_params() -> list[click.Parameter]:
     names = {field.name for field in flags_of("decode")} - {field.name for field in flags_of("gateway")}
-    options = [option for option in options_of("up") if option.name in names - UNUSED_FLAGS]
+    options = [option for option in options_of("up") if option.name in names - UNUSED_FLAGS - RANK_FLAGS]
     for option in options:
         if option.name == "max_running_requests":
             option.default = 8  # fewer graphs to capture
@@ -41,8 +43,8 @@ def handoff(model: str, input_len: int | None, rounds: int, json_file: IO[str] |
     from baton.bench.handoff import describe, measure_handoff
 
     settings = Settings(cluster_secret=secrets.token_hex(16), log_level="warning", **flags)
-    folder = resolve_model(model, settings.revision, with_weights=settings.load_format != "dummy")
-    settings = replace(settings, model=str(folder), revision=None)
+    folder = resolve_model(model, settings.revision, with_weights := settings.load_format != "dummy")
+    settings = replace(with_draft_folder(settings, with_weights), model=str(folder), revision=None)
     machine = this_machine(settings.device)
     tokens = input_len or (CPU_TOKENS if size_nodes(settings, machine)[0].device == "cpu" else GPU_TOKENS)
     if settings.kv_tokens is settings.mem_fraction_static is None:

@@ -3,10 +3,12 @@
 import logging
 import re
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 
 from baton.cluster.errors import StartError
 from baton.cluster.model_files import VOCABULARY_FILES, has_tokenizer, read_json_object
+from baton.cluster.settings import Settings
 
 WEIGHTS_FILE = "model.safetensors"
 WEIGHTS_INDEX = "model.safetensors.index.json"
@@ -49,6 +51,16 @@ def resolve_model(
     if not (folder / "config.json").is_file():
         raise StartError(f"the model folder {model!r} has no config.json")
     return folder.absolute()
+
+
+def with_draft_folder(settings: Settings, with_weights: bool) -> Settings:
+    """--revision is the served model's alone."""
+    if (name := settings.speculative_draft_model_path) is None:
+        return settings
+    try:
+        return replace(settings, speculative_draft_model_path=str(resolve_model(name, None, with_weights)))
+    except StartError as error:
+        raise StartError(f"--speculative-draft-model-path: {error}") from error
 
 
 def _from_hub(name: str, revision: str | None, with_weights: bool, vet: Vet, is_embedding: bool) -> Path:

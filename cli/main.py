@@ -73,9 +73,10 @@ def _serve(command: str, model: str | None = None, default_model: str | None = N
     setup_logging(command, settings.log_level, settings.log_format)
     _check(command, settings)
     if command != "gateway":
-        from baton.cli.hub import resolve_model
+        from baton.cli.hub import resolve_model, with_draft_folder
 
         with_weights = command != "router" and settings.load_format != "dummy"
+        settings = with_draft_folder(settings, with_weights)  # first, so that a wrong name wastes no long download
         vet = partial(_check_architecture, settings)
         folder = resolve_model(settings.model, settings.revision, with_weights, vet, settings.is_embedding)
         name = settings.served_model_name or settings.model
@@ -90,22 +91,24 @@ def _serve(command: str, model: str | None = None, default_model: str | None = N
 
 def _serve_node(command: str, settings: Settings) -> None:
     from baton.cli.affinity import own_cores, running_on
-    from baton.cli.sizing import size_nodes, this_machine
+    from baton.cli.sizing import devices_of, size_nodes, this_machine
     from baton.node.server import serve
     from baton.proto.cluster_pb2 import ROLE_DECODE, ROLE_PREFILL
 
     alone = replace(settings, prefill=0, decode=1)
-    nodes = [] if settings.no_cpu_affinity else size_nodes(alone, this_machine(settings.device))
-    with own_cores([node.device for node in nodes]) as layout, running_on(layout.nodes[0] if layout.nodes else ()):
+    devices = [] if settings.no_cpu_affinity else devices_of(size_nodes(alone, this_machine(settings.device))[0])
+    with own_cores(devices, ranks=[len(devices)]) as layout, running_on(layout.nodes[0] if layout.nodes else ()):
         if layout.summary:
             logging.getLogger(__name__).info("%s", layout.summary)
         serve(settings, ROLE_PREFILL if command == "prefill" else ROLE_DECODE)
 
 
 def _check_architecture(settings: Settings, folder: Path) -> None:
+    from baton.cli.sizing import tp_sizes
     from baton.engine.planning import check_architecture
 
-    check_architecture(replace(settings, model=str(folder)))
+    for tp_size in tp_sizes(settings):
+        check_architecture(replace(settings, model=str(folder), tp_size=tp_size))
 
 
 def _check(command: str, settings: Settings) -> None:

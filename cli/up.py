@@ -18,12 +18,13 @@ from baton.cli.affinity import Cpus, Layout, own_cores
 from baton.cli.options import flag_name, flags_of, variable_name
 from baton.cli.part import Part
 from baton.cli.ready import Ready, take_announcer
-from baton.cli.sizing import describe_sizing, size_nodes, this_machine
+from baton.cli.sizing import describe_sizing, devices_of, size_nodes, this_machine
 from baton.cli.supervisor import GRACE_S, Supervisor
 from baton.cluster.addresses import WILDCARD_HOSTS, advertised_host, join_address, split_address
 from baton.cluster.membership import DEFAULT_CLUSTER, cluster_name, open_membership
 from baton.cluster.model_files import has_tokenizer, read_json_object
 from baton.cluster.process import run_service
+from baton.cluster.ranks import ranks_of
 from baton.cluster.run_directory import claim_if_empty, remove_abandoned
 from baton.cluster.secret import own_secret
 from baton.cluster.settings import Settings
@@ -42,8 +43,8 @@ def up(settings: Settings) -> None:
         machine = this_machine(settings.device)
         nodes = size_nodes(settings, machine)
         print(*describe_sizing(nodes, machine), sep="\n", flush=True)
-        devices = [] if settings.no_cpu_affinity else [node.device for node in nodes]
-        with own_cores(devices, settings.routers) as layout:
+        devices = [] if settings.no_cpu_affinity else [device for node in nodes for device in devices_of(node)]
+        with own_cores(devices, settings.routers, [ranks_of(node) for node in nodes]) as layout:
             if layout.summary:
                 print(layout.summary, flush=True)
             # The cores stay claimed here, so that a node which is restarted gets the same ones.
@@ -71,12 +72,12 @@ async def _run(
     settings: Settings, nodes: list[Settings], layout: Layout, announce: Callable[[Ready], None], stop: asyncio.Event
 ) -> None:
     routers = [settings] + [replace(settings, grpc_port=0)] * (settings.routers - 1)
-    node_cpus = layout.nodes or [layout.rest] * len(nodes)
+    node_cpus, prefills = layout.nodes or [layout.rest] * len(nodes), settings.prefill * settings.dp_size
     gateway, *others = (
         *_parts("gateway", [settings], [layout.rest]),
         *_parts("router", routers, [layout.rest] * len(routers)),
-        *_parts("prefill", nodes[: settings.prefill], node_cpus[: settings.prefill]),
-        *_parts("decode", nodes[settings.prefill :], node_cpus[settings.prefill :]),
+        *_parts("prefill", nodes[:prefills], node_cpus[:prefills]),
+        *_parts("decode", nodes[prefills:], node_cpus[prefills:]),
     )
     grace_s = STARTING_GRACE_S
     async with open_membership(settings) as membership:
@@ -176,7 +177,7 @@ def example_request(url: str, settings: Settings) -> str:
     architecture = str(read_json_object(Path(settings.model, "config.json")).get("architectures") or "ForCausalLM")
     if "ForSequenceClassification" in architecture:
         path, body = "/v1/rerank", {"query": "What is a baton?", "documents": ["A stick.", "A river."]}
-    elif settings.is_embedding or "ForCausalLM" not in architecture:
+    elif settings.is_embedding or not ("ForCausalLM" in architecture or "ForConditionalGeneration" in architecture):
         path, body = "/v1/embeddings", {"model": settings.served_model_name, "input": prompt}
     elif settings.decode == 0:
         path, body = "/v1/score", {"query": prompt, "items": [prompt], "label_token_ids": [1, 2]}
@@ -194,7 +195,7 @@ def example_request(url: str, settings: Settings) -> str:
 def _has_chat_template(folder: Path) -> bool:
     config = folder / "tokenizer_config.json"
     in_config = config.is_file() and bool(read_json_object(config).get("chat_template"))
-    return in_config or (folder / "chat_template.jinja").is_file()
+    return in_config or any((folder / f"chat_template.{kind}").is_file() for kind in ("jinja", "json"))
 
 
 async def _is_set_within(event: asyncio.Event, timeout_s: float) -> bool:

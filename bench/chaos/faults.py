@@ -14,7 +14,10 @@ import psutil
 from baton.bench.chaos.cluster import Cluster, Part, Stuck
 
 KINDS = ("kill", "freeze", "freeze-top", "drain", "cut", "cut-kv")
+# For nodes of several ranks, and so dealt only when it is named.
+KILL_RANK = "kill-rank"
 CUTS = ("cut", "cut-kv")
+ENDINGS = ("kill", "drain", KILL_RANK)
 ROLES = ("decode", "prefill", "router")
 # Most freezes and cuts outlast every timeout and lease, so a pause ends because the cluster acted, not the fault.
 LONG_HOLD_S = 6.0
@@ -38,15 +41,15 @@ def plan_faults(seed: int, count: int, kinds: Sequence[str], parts_by_role: dict
     dealt = (kind for _ in itertools.count() for kind in rng.sample(kinds, len(kinds)))
     faults = []
     for kind in itertools.islice(dealt, count):
-        role = next(role for role in roles if (kind, role) != ("cut-kv", "router"))
+        role = next(role for role in roles if role != "router" or kind not in ("cut-kv", KILL_RANK))
         hold_s = LONG_HOLD_S if rng.random() < LONG_SHARE else round(rng.uniform(*SHORT_HOLD_S), 2)
-        faults.append(Fault(kind, role, rng.randrange(parts_by_role[role]), 0 if kind in ("kill", "drain") else hold_s))
+        faults.append(Fault(kind, role, rng.randrange(parts_by_role[role]), 0 if kind in ENDINGS else hold_s))
     return faults
 
 
 async def inflict(cluster: Cluster, fault: Fault, victim: Part) -> None:
     """Returns once the fault is over, or a new process has been started in the victim's place."""
-    if fault.kind in ("kill", "drain"):
+    if fault.kind in ENDINGS:
         await _end(cluster, victim, fault.kind)
     else:
         with _disturbed(cluster, victim, fault.kind):
@@ -56,7 +59,8 @@ async def inflict(cluster: Cluster, fault: Fault, victim: Part) -> None:
 async def _end(cluster: Cluster, victim: Part, kind: str) -> None:
     children = psutil.Process(victim.pid).children(recursive=True)
     cluster.victim = victim
-    os.kill(victim.pid, signal.SIGKILL if kind == "kill" else signal.SIGTERM)
+    target = max(children, key=psutil.Process.create_time) if kind == KILL_RANK else victim
+    os.kill(target.pid, signal.SIGTERM if kind == "drain" else signal.SIGKILL)
     await cluster.until(f"{victim.name} to exit", victim.has_exited)
     await cluster.until(f"the children of {victim.name} to end with it", lambda: not any(map(_lives, children)))
     status = victim.bury()

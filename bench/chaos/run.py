@@ -11,7 +11,7 @@ import aiohttp
 from tqdm import tqdm
 
 from baton.bench.chaos.cluster import POLL_S, Cluster, Part, Stuck
-from baton.bench.chaos.faults import KINDS, Fault, inflict
+from baton.bench.chaos.faults import KILL_RANK, KINDS, Fault, inflict
 from baton.bench.chaos.traffic import Tally, Traffic, record
 
 CALM_S = 3.0
@@ -47,7 +47,7 @@ class ChaosReport:
 
     def lines(self) -> list[str]:
         lines = [f"{'fault':<12}{'count':>6}{'hit requests':>14}{'median pause':>14}{'longest pause':>15}"]
-        for kind in KINDS:
+        for kind in (*KINDS, KILL_RANK):
             if outcomes := [outcome for outcome in self.faults if outcome.kind == kind]:
                 hits = sum(outcome.requests_hit > 0 for outcome in outcomes)
                 pauses = [outcome.pause_s for outcome in outcomes]

@@ -104,6 +104,7 @@ def test_a_plan_follows_its_seed_and_gives_each_role_every_kind_that_fits_it():
     assert plan == plan_faults(1, 200, KINDS, parts) != plan_faults(2, 200, KINDS, parts)
     every_pair = {(kind, role) for kind in KINDS for role in parts}
     assert {(fault.kind, fault.role) for fault in plan} == every_pair - {("cut-kv", "router")}
+    assert {fault.role for fault in plan_faults(1, 6, ["kill-rank"], parts)} == {"prefill", "decode"}
 
 
 def test_one_stop_string_ends_the_reply_and_the_other_only_begins_to_match():

@@ -33,6 +33,12 @@ def test_each_node_gets_whole_cores_near_its_gpu_and_the_other_parts_get_the_res
         assert layout.summary.endswith("5-7,21-23; 12-15,28-31; 2-4,18-20")
 
 
+def test_a_node_gets_the_cores_of_all_its_ranks(name):
+    left, right = cpus((0, 19)), cpus((20, 39))
+    with claim(single_cores(40), [left, right, right], 4, name, ranks=[2, 1]) as layout:
+        assert layout.nodes == [cpus((12, 19), (32, 39)), cpus((24, 31))]
+
+
 def test_clusters_never_share_a_core_and_one_that_ends_frees_its_own(name):
     cores, near = single_cores(16), [cpus((0, 15))]
     with claim(cores, near, 4, name) as first, claim(cores, near, 4, name) as second:

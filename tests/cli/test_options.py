@@ -14,7 +14,7 @@ from pathlib import Path
 import pytest
 
 from baton import __version__
-from baton.cli.hub import resolve_model
+from baton.cli.hub import resolve_model, with_draft_folder
 from baton.cli.main import server_command
 from baton.cli.options import flag_name, read_config
 from baton.cli.up import command_line
@@ -192,6 +192,10 @@ def test_only_the_needed_files_are_downloaded_and_a_cached_model_asks_for_nothin
     assert set(os.listdir(resolve_model("some/model", None, with_weights=True))) == {*small, *shards, index}
     monkeypatch.setattr(hub, "list_repo_files", None)
     assert resolve_model("some/model", None, with_weights=True) == tmp_path
+    drafting = with_draft_folder(Settings(speculative_draft_model_path="some/model"), with_weights=True)
+    assert drafting.speculative_draft_model_path == str(tmp_path)
+    with pytest.raises(StartError, match=r"--speculative-draft-model-path: model '\./missing' is neither"):
+        with_draft_folder(Settings(speculative_draft_model_path="./missing"), with_weights=True)
 
 
 def test_the_manual_names_every_flag():
