@@ -30,7 +30,7 @@ class GpuLoan:
     def __init__(self, pool: Tensor, weight_holders: tuple[object, ...], graphs: Graphs | None) -> None:
         self._pool = pool
         self._weight_holders = weight_holders
-        self._graphs = graphs
+        self.graphs = graphs
         self._serving_bytes = torch.cuda.memory_reserved(pool.device)
         self._weights_on_host: list[Tensor] = []
 
@@ -70,12 +70,12 @@ class GpuLoan:
         if weights:
             move_in_place(self._weights_on_host, self._pool.device)
             self._weights_on_host = []
-        if is_last and self._graphs:
-            self._graphs.restore_graphs()
+        if is_last and self.graphs:
+            self.graphs.restore_graphs()
 
     def _free_working_memory(self) -> None:
-        if self._graphs:
-            self._graphs.drop_graphs()
+        if self.graphs:
+            self.graphs.drop_graphs()
         torch._C._cuda_clearCublasWorkspaces()  # each capture's stream would leave one behind
         torch.cuda.empty_cache()
 

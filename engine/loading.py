@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 
@@ -10,22 +11,30 @@ from baton.cluster.errors import StartError
 from baton.cluster.model_files import read_overrides
 from baton.cluster.settings import Settings
 from baton.engine.adapters import Adapters, refuse_adapters
+from baton.engine.core.media import Encoders, NoEncoders
 from baton.engine.core.plan import Runner
 from baton.engine.embedding import EMBEDDINGS, PoolingOnly
 from baton.engine.encoder import EncoderRunner, check_encoder_flags
 from baton.engine.graphs import MIXED_ROW_MULTIPLE
 from baton.engine.lending import GpuLoan
+from baton.engine.media import Wake, open_encoders
 from baton.engine.memory import PoolSizer
 from baton.engine.planning import (
     CHUNK_TOKENS,
+    Forecast,
     Progress,
+    architecture_of,
+    check_architecture,
+    check_checkpoint,
     check_pages,
     check_weights_fit,
     context_length_of,
     device_memory,
     encoder_weights,
+    forecast,
     read_config,
     refuse_ranks,
+    rounds_by_layout,
 )
 from baton.engine.runner import CpuRunner, GpuRunner, Stepper
 from baton.engine.sampler import Sampler
@@ -34,10 +43,21 @@ from baton.engine.updates.live import LiveWeights
 from baton.kernels.fp8 import FP8
 from baton.models.bert import Bert, BertConfig
 from baton.models.places import Place
-from baton.models.registry import Architecture, is_encoder, read_encoder
+from baton.models.registry import Architecture, Model, is_encoder, read_encoder
 from baton.models.shard import WHOLE, Shard
 from baton.models.weights import Weights
 from baton.proto.node_pb2 import POOLING_CLASSIFIER
+
+__all__ = [
+    "Forecast",
+    "LoadedModel",
+    "architecture_of",
+    "check_architecture",
+    "check_checkpoint",
+    "forecast",
+    "load_runner",
+    "runner_of",
+]
 
 ENCODER_POOL_WIDTH = 16
 
@@ -54,12 +74,14 @@ class LoadedModel:
     weight_bytes: int
     # A small step with a prompt chunk costs as much as if its tokens were rounded up to a multiple of this.
     row_multiple: int
-    # The dtypes of the products and the pool, which two nodes must share.
+    # The dtypes of the products and the pool, and any order of sums, which two nodes must share.
     number_format: str
     # An encoder has none.
     stepper: Stepper | None
     hidden_size: int
     weights: LiveWeights
+    # Of the whole model's page across all layers, however the ranks share it.
+    page_shape: tuple[int, ...]
     causal: bool = True
     # Runs a function on the thread that computes the steps, and waits for it.
     on_step_thread: Callable[[Callable[[], None]], None] = lambda work: work()
@@ -67,6 +89,8 @@ class LoadedModel:
     loan: GpuLoan | None = None
     # With --enable-lora. It starts empty.
     adapters: Adapters | None = None
+    # Of images and audio.
+    open_encoders: Callable[[Wake], Encoders] = lambda _: NoEncoders()
 
 
 def load_runner(
@@ -79,11 +103,12 @@ def load_runner(
         return runner_of(settings, load_share(settings, allocate_pool, progress, shard), progress)
 
 
-def runner_of(settings: Settings, share: Share, progress: Progress) -> LoadedModel:
-    """For the rank that samples."""
+def runner_of(settings: Settings, share: Share, progress: Progress, stage: Model | None = None) -> LoadedModel:
+    """For the rank that samples. Among several, its steps go through `stage`."""
     architecture, model, pool, weights = share.architecture, share.model, share.pool, share.weights
     sampler = Sampler(architecture.vocab_size, pool.device)
-    stepper = Stepper(model, pool, share.builder, sampler, settings.max_running_requests, share.adapters)
+    stepper = Stepper(stage or model, pool, share.builder, sampler, settings.max_running_requests, share.adapters)
+    stepper.axes = share.axes
     progress("compiling kernels and capturing CUDA graphs" if pool.is_cuda else "warming up")
     runner = (
         GpuRunner(stepper, share.context_length, share.max_tokens)
@@ -99,12 +124,14 @@ def runner_of(settings: Settings, share: Share, progress: Progress) -> LoadedMod
         share.weights_digest,
         model.weight_bytes,
         row_multiple=MIXED_ROW_MULTIPLE if share.builder.graph_tokens else 1,
-        number_format=_number_format(weights, pool.dtype),
+        number_format=_number_format(weights, pool.dtype, rounds_by_layout(settings, architecture)),
         stepper=stepper,
         hidden_size=architecture.hidden_size,
         weights=_live_weights(settings, weights, share.places, architecture),
+        page_shape=share.page_shape,
         adapters=share.adapters,
-        loan=GpuLoan(pool, (model, weights.places, share.adapters), runner) if isinstance(runner, GpuRunner) else None,
+        open_encoders=partial(open_encoders, share.encoder, share.axes is not None, settings.page_size, share.threads),
+        loan=share.loan(runner) if isinstance(runner, GpuRunner) else None,
         on_step_thread=runner.on_step_thread,
     )
 
@@ -146,6 +173,7 @@ def _load_encoder(settings: Settings, allocate_pool: AllocatePool, progress: Cal
         stepper=None,
         hidden_size=config.hidden_size,
         weights=_live_weights(settings, weights, weights.places, config),
+        page_shape=(1, *page_shape),
         causal=False,
         loan=GpuLoan(pool, (model, weights.places), None) if pool.is_cuda else None,
         on_step_thread=runner.on_step_thread,
@@ -159,11 +187,13 @@ def _live_weights(
     return LiveWeights(weights, places, architecture, overrides, settings.is_embedding)
 
 
-def _number_format(weights: Weights, pool_dtype: torch.dtype) -> str:
+def _number_format(weights: Weights, pool_dtype: torch.dtype, by_layout: bool = False) -> str:
+    shard = weights.shard
     parts = [
         str(weights.dtype).removeprefix("torch."),
         weights.fp8 and "fp8 products",
         weights.narrow and f"{weights.narrow_format} weights",
         pool_dtype == FP8 and "fp8 KV",
+        by_layout and shard.tp_size > 1 and f"experts summed by --tp-size {shard.tp_size} --ep-size {shard.ep_size}",
     ]
     return ", ".join(part for part in parts if isinstance(part, str))

@@ -22,6 +22,8 @@ class Memory:
     weight_bytes: int
     # What steps will need besides.
     working_bytes: int
+    # The node's ranks that share it, and so its default share.
+    ranks: int = 1
 
 
 @dataclass(frozen=True)
@@ -58,7 +60,8 @@ class PoolSizer:
         return self._useful(share_bytes - memory.weight_bytes)
 
     def _default(self, memory: Memory) -> int:
-        share_bytes = int((GPU_FRACTION if memory.on_gpu else CPU_FRACTION) * memory.total_bytes) - memory.weight_bytes
+        fraction = (GPU_FRACTION if memory.on_gpu else CPU_FRACTION) / memory.ranks
+        share_bytes = int(fraction * memory.total_bytes) - memory.weight_bytes
         spare_bytes = memory.free_bytes - memory.working_bytes
         # Where the weights take most of the share, go beyond it for one full context, with at most half of the rest.
         least_bytes = min(self._context_pages * self.page_bytes, spare_bytes // 2)

@@ -23,11 +23,12 @@ from baton.models import integers
 from baton.models.bert import BertConfig
 from baton.models.checkpoint import open_weights
 from baton.models.config import Config, ModelError
-from baton.models.cuts import Cut, cut_tensors
+from baton.models.cuts import Cut, count_experts, cut_tensors
 from baton.models.lora import AdapterLayout
+from baton.models.media import encoder_activations
 from baton.models.registry import Architecture, is_encoder, read_architecture, read_encoder
 from baton.models.shard import Shard
-from baton.models.weights import Weights
+from baton.models.weights import Weights, is_projection
 
 Progress = Callable[[str], None]
 
@@ -54,10 +55,31 @@ def check_architecture(settings: Settings) -> None:
             read_encoder(config)
             refuse_ranks(settings, "an encoder")
         else:
+            architecture = read_architecture(config, settings.is_embedding)
             for shard in first_ranks(settings):
-                cuts_of(read_architecture(config, settings.is_embedding), shard)
+                cuts_of(architecture, shard, settings.deterministic)
+            _check_roles_round_alike(settings, architecture)
     except ModelError as error:
         raise StartError(str(error)) from error
+
+
+def rounds_by_layout(settings: Settings, architecture: Architecture) -> bool:
+    """Whether --deterministic holds only among nodes of one --tp-size and --ep-size."""
+    return settings.deterministic and count_experts(architecture.tensor_shapes()) > 0
+
+
+def _check_roles_round_alike(settings: Settings, architecture: Architecture) -> None:
+    sizes = settings.prefill_tp_size, settings.decode_tp_size
+    differ = len({size or settings.tp_size for size in sizes}) > 1
+    if differ and settings.prefill and settings.decode and rounds_by_layout(settings, architecture):
+        raise StartError(
+            "cannot keep --deterministic: a model with experts rounds differently at each --tp-size, so "
+            "--prefill-tp-size and --decode-tp-size must be equal"
+        )
+
+
+def ranks_on_host(settings: Settings) -> int:
+    return max(1, settings.tp_size * settings.pp_size // settings.nnodes)
 
 
 def first_ranks(settings: Settings) -> list[Shard]:
@@ -71,9 +93,9 @@ def refuse_ranks(settings: Settings, model: str) -> None:
             raise StartError(f"cannot use {flag} {size} with {model}; start more nodes instead")
 
 
-def cuts_of(architecture: Architecture, shard: Shard) -> dict[str, Cut]:
+def cuts_of(architecture: Architecture, shard: Shard, exact: bool = False) -> dict[str, Cut]:
     counts = architecture.layers, architecture.heads, architecture.kv_heads
-    return cut_tensors(architecture.tensor_shapes(), shard, *counts)
+    return cut_tensors(architecture.tensor_shapes(), shard, *counts, exact)
 
 
 def pool_shape(architecture: Architecture, shard: Shard, pages: int, page_size: int) -> tuple[int, ...]:
@@ -104,16 +126,18 @@ def check_checkpoint(settings: Settings) -> int:
 def forecast(settings: Settings, weight_bytes: int) -> Forecast:
     """Sizes the pool as a start would, and loads nothing. Raises StartError where that start would."""
     check_pages(settings.page_size, settings.kv_tokens)
-    device = pick_device(settings.device)
-    check_weights_fit(weight_bytes, dtype := pick_dtype(settings.dtype, device), device)
+    device, ranks = pick_device(settings.device), ranks_on_host(settings)
+    check_weights_fit(weight_bytes, dtype := pick_dtype(settings.dtype, device), device, ranks)
     if is_encoder(read_config(settings)):
         refuse_adapters(settings, "an encoder")
         return Forecast(weight_bytes, 0, 0, 0)
     architecture, shard = architecture_of(settings), first_ranks(settings)[0]  # which has the most layers
     layout = adapter_layout(settings, architecture, dtype, device)
-    weight_bytes += slots_that_fit(settings, layout and layout.part(cuts_of(architecture, shard)), weight_bytes)
+    own_layout = layout and layout.part(cuts_of(architecture, shard, settings.deterministic))
+    weight_bytes += slots_that_fit(settings, own_layout, weight_bytes)
     context_length = context_length_of(settings, architecture.max_positions, settings.is_embedding)
-    memory = device_memory(device, weight_bytes, step_bytes(settings, architecture, context_length, dtype, device))
+    working_bytes = step_bytes(settings, architecture, context_length, dtype, device)
+    memory = device_memory(device, weight_bytes, working_bytes, ranks)
     if memory.on_gpu:  # where the weights are not yet
         memory = replace(memory, free_bytes=memory.free_bytes - weight_bytes)
     sizer = pool_sizer(settings, architecture, context_length, dtype, shard)
@@ -132,7 +156,7 @@ def decoder_weights(
     shapes, tied = architecture.tensor_shapes(), architecture.tied_tensors()
     fp8 = settings.quantization == "fp8" or architecture.fp8
     rounded = settings.quantization if settings.quantization in integers.FORMATS else ""
-    rename, cuts = architecture.tensor_name, cuts_of(architecture, shard)
+    rename, cuts = architecture.tensor_name, cuts_of(architecture, shard, settings.deterministic)
     return open_weights(_source(settings), shapes, tied, dtype, device, progress, fp8, rename, shard, cuts, rounded)
 
 
@@ -161,7 +185,12 @@ def step_bytes(
     live_tokens = max_tokens + (min(max_tokens, MOST_MIXED_ROWS) if device.type == "cuda" else 0)  # graphs keep theirs
     logits = 3 * settings.max_running_requests * architecture.vocab_size
     # Twice what a step keeps alive, since the allocator's blocks never fit exactly.
-    return 2 * (live_tokens * architecture.activations_per_token() + logits) * dtype.itemsize
+    numbers = live_tokens * architecture.activations_per_token() + logits
+    if device.type == "cuda" and (settings.quantization in integers.FORMATS or architecture.fp8):
+        # A long step widens one narrow matrix at a time, with gate and up as one.
+        shapes = architecture.tensor_shapes()
+        numbers += 2 * max(math.prod(shapes[name]) for name in filter(is_projection, shapes))
+    return 2 * (numbers + encoder_activations(architecture, context_length)) * dtype.itemsize
 
 
 def pool_dtype_of(settings: Settings, dtype: torch.dtype) -> torch.dtype:
@@ -197,20 +226,21 @@ def context_length_of(settings: Settings, max_positions: int, is_embedding: bool
     return asked or (trained_length(Path(settings.model), max_positions) if is_embedding else max_positions)
 
 
-def check_weights_fit(size_bytes: int, dtype: torch.dtype, device: torch.device) -> None:
+def check_weights_fit(size_bytes: int, dtype: torch.dtype, device: torch.device, ranks: int = 1) -> None:
     """A host would grant the memory and then kill the process as it filled, with no message."""
-    room_bytes = device_memory(device, 0, 0).free_bytes
+    room_bytes = device_memory(device, 0, 0, ranks).free_bytes
     if size_bytes > room_bytes:
         raise StartError(
             f"out of memory: the weights need {gibibytes(size_bytes)} in {dtype}, but "
-            f"{device} has {gibibytes(room_bytes)} free"
+            f"{device} has {gibibytes(room_bytes)} free{' for each rank' if ranks > 1 else ''}"
         )
 
 
 def slots_that_fit(settings: Settings, layout: AdapterLayout | None, weight_bytes: int) -> int:
     """The bytes of the adapters' slots. Call it before the weights are on the device."""
     size_bytes = slot_bytes(layout, settings.max_loras_per_batch)
-    if layout and size_bytes > (room_bytes := device_memory(layout.device, 0, 0).free_bytes - weight_bytes):
+    room_bytes = device_memory(layout.device, 0, 0, ranks_on_host(settings)).free_bytes - weight_bytes if layout else 0
+    if size_bytes > room_bytes:
         raise StartError(
             f"out of memory: the adapters' slots need {gibibytes(size_bytes)}, but the weights leave "
             f"{gibibytes(room_bytes)}; lower --max-loras-per-batch or --max-lora-rank, or name --lora-target-modules"
@@ -218,10 +248,11 @@ def slots_that_fit(settings: Settings, layout: AdapterLayout | None, weight_byte
     return size_bytes
 
 
-def device_memory(device: torch.device, weight_bytes: int, step_bytes: int) -> Memory:
+def device_memory(device: torch.device, weight_bytes: int, step_bytes: int, ranks: int = 1) -> Memory:
+    """For one of the `ranks` on this host. They share a CPU's memory, and each has a GPU of its own."""
     if device.type == "cpu":
         total_bytes = host_memory_bytes()
-        return Memory(False, total_bytes, total_bytes - weight_bytes, weight_bytes, step_bytes)
+        return Memory(False, total_bytes, total_bytes // ranks - weight_bytes, weight_bytes, step_bytes, ranks)
     torch.cuda.empty_cache()
     free_bytes, total_bytes = torch.cuda.mem_get_info(device)
     return Memory(True, total_bytes, free_bytes, weight_bytes, step_bytes + GPU_OVERHEAD_BYTES)

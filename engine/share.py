@@ -14,6 +14,8 @@ from baton.engine.adapters import Adapters, adapter_layout
 from baton.engine.attention_choice import attention_libraries, chosen_backends
 from baton.engine.device import pick_device, pick_dtype
 from baton.engine.graphs import MOST_MIXED_ROWS
+from baton.engine.lending import GpuLoan, Graphs
+from baton.engine.media_axes import StepAxes, step_axes
 from baton.engine.memory import gibibytes
 from baton.engine.planning import (
     Progress,
@@ -26,6 +28,7 @@ from baton.engine.planning import (
     pool_dtype_of,
     pool_shape,
     pool_sizer,
+    ranks_on_host,
     slots_that_fit,
     step_bytes,
     step_tokens,
@@ -36,6 +39,7 @@ from baton.kernels.batch import BatchBuilder
 from baton.kernels.fp8 import FP8, require_fp8
 from baton.kernels.linear import prepare_exact
 from baton.models.config import ModelError
+from baton.models.media import Encoder, encoder_of
 from baton.models.places import Place
 from baton.models.registry import Architecture, Model
 from baton.models.shard import WHOLE, Shard
@@ -63,6 +67,24 @@ class Share:
     weights_digest: str
     # On rank 0, of the whole model too.
     places: Mapping[str, Place]
+    # For a model with several rotary axes.
+    axes: StepAxes | None
+    # Of images or audio, on rank 0.
+    encoder: Encoder | None
+
+    @property
+    def page_shape(self) -> tuple[int, ...]:
+        """Of the whole model's page, across all layers."""
+        return self.architecture.layers, *self.architecture.page_shape(self.pool.shape[4])
+
+    @property
+    def weight_holders(self) -> tuple[object, ...]:
+        """All that holds a tensor of this rank's weights."""
+        return self.model, self.weights.places, self.adapters
+
+    def loan(self, graphs: Graphs | None) -> GpuLoan:
+        """Of this rank's own memory, on a GPU. Make it once the rank is warm."""
+        return GpuLoan(self.pool, self.weight_holders, graphs)
 
     def answer(self, data: bytes) -> bytes:
         """To what rank 0 sent with `Peers.call`."""
@@ -101,7 +123,7 @@ def _load(settings: Settings, allocate_pool: AllocatePool, progress: Progress, s
     weights = decoder_weights(settings, architecture, dtype, device, progress, shard)
     pool_dtype = pool_dtype_of(settings, dtype)
     _check_fp8(weights, pool_dtype)
-    check_weights_fit(weights.size_bytes, dtype, device)
+    check_weights_fit(weights.size_bytes, dtype, device, ranks_on_host(settings))
     layout = adapter_layout(settings, architecture, dtype, device)
     static_bytes = weights.size_bytes + slots_that_fit(
         settings, layout and layout.part(weights.cuts), weights.size_bytes
@@ -110,7 +132,8 @@ def _load(settings: Settings, allocate_pool: AllocatePool, progress: Progress, s
     slots, graph_rows = settings.max_loras_per_batch, max(settings.max_running_requests, builder.graph_tokens)
     adapters = Adapters(layout, weights.cuts, architecture.tensor_name, slots, graph_rows) if layout else None
 
-    memory = device_memory(device, static_bytes, step_bytes(settings, architecture, context_length, dtype, device))
+    working_bytes = step_bytes(settings, architecture, context_length, dtype, device)
+    memory = device_memory(device, static_bytes, working_bytes, ranks_on_host(settings))
     sizer = pool_sizer(settings, architecture, context_length, dtype, shard)
     own_pages = sizer.pages(memory, settings.kv_tokens, settings.mem_fraction_static)
     pages = min(map(int, shard.peers.all_gather(b"%d" % own_pages)))
@@ -129,13 +152,15 @@ def _load(settings: Settings, allocate_pool: AllocatePool, progress: Progress, s
         threads,
         weights.digest(),
         spread.whole_places(weights),
+        axes=step_axes(architecture, max(max_tokens, graph_rows), device),
+        encoder=encoder_of(model),
     )
 
 
 def prepare_device(settings: Settings) -> tuple[torch.device, torch.dtype, int]:
     device = pick_device(settings.device)
     dtype = pick_dtype(settings.dtype, device)
-    threads = settings.threads or usable_cores()
+    threads = settings.threads or max(1, usable_cores() // ranks_on_host(settings))
     torch.set_num_threads(threads)
     if device.type == "cuda":
         torch.cuda.set_device(device)

@@ -2,10 +2,13 @@
 
 Each half of a layer first widens, with products cut by their outputs, and then narrows, with one cut by its inputs. So
 a rank's result is a partial sum, and the decoder adds those up.
+
+That sum rounds differently for each number of ranks. So an exact model cuts the narrowing product by its outputs too,
+and its ranks first join their inputs. Experts are cut as ever.
 """
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -16,9 +19,9 @@ from baton.models.shard import Shard
 EMBEDDING, FINAL_NORM, HEAD = "model.embed_tokens.weight", "model.norm.weight", "lm_head.weight"
 LAYER = re.compile(r"model\.layers\.(\d+)\.")
 EXPERT = re.compile(r"\.experts\.(\d+)\.")
-BY_OUTPUTS = ("q_proj", "q_b_proj", "kv_b_proj", "gate_proj", "up_proj", "w1", "w3")
+BY_OUTPUTS = ("q_proj", "q_b_proj", "kv_b_proj", "gate_proj", "up_proj")
 BY_KV_HEADS = ("k_proj", "v_proj")
-BY_INPUTS = ("o_proj", "down_proj", "w2")
+BY_INPUTS = ("o_proj", "down_proj")
 
 
 class Cut(NamedTuple):
@@ -41,6 +44,10 @@ class Cut(NamedTuple):
     def index(self) -> tuple[slice, ...]:
         return tuple(slice(part.start, part.stop) for part in (self.rows, self.columns) if part is not None)
 
+    @property
+    def has_all_rows(self) -> bool:
+        return len(self.rows) == self.whole[0]
+
     def of(self, tensor: Any) -> Tensor:
         """`tensor` is whole, and may be a safetensors slice, of which nothing else is then read."""
         return tensor[self.index]
@@ -53,11 +60,11 @@ class Cut(NamedTuple):
 
 
 def cut_tensors(
-    shapes: Mapping[str, tuple[int, ...]], shard: Shard, layers: int, heads: int, kv_heads: int
+    shapes: Mapping[str, tuple[int, ...]], shard: Shard, layers: int, heads: int, kv_heads: int, exact: bool = False
 ) -> dict[str, Cut]:
     """Those of a decoder that the rank holds. Refuses a layout that does not divide the model."""
     own_layers, _, own_kv_heads = shard.layers(layers), shard.heads(heads), shard.kv_heads(kv_heads)
-    experts = max((int(found[1]) + 1 for name in shapes if (found := EXPERT.search(name))), default=0)
+    experts = count_experts(shapes)
     if shard.ep_size > 1 and not experts:
         raise ModelError(f"cannot use --ep-size {shard.ep_size}: the model has no experts")
     own_experts = shard.experts(experts)
@@ -74,15 +81,19 @@ def cut_tensors(
             head_dim = shape[0] // kv_heads
             cut = Cut(shape, range(own_kv_heads.start * head_dim, own_kv_heads.stop * head_dim))
         else:
-            cut = _cut_in_layer(name, shape, shard, bool(expert))
+            cut = _cut_in_layer(name, shape, shard, exact)
         if cut:
             cuts[name] = cut
     return cuts
 
 
-def _cut_in_layer(name: str, shape: tuple[int, ...], shard: Shard, of_expert: bool) -> Cut | None:
-    module, part = name.split(".")[-2], shard.part_of_expert if of_expert else shard.part
-    if module in BY_OUTPUTS:
+def count_experts(names: Iterable[str]) -> int:
+    return max((int(found[1]) + 1 for name in names if (found := EXPERT.search(name))), default=0)
+
+
+def _cut_in_layer(name: str, shape: tuple[int, ...], shard: Shard, exact: bool) -> Cut | None:
+    module, part = name.split(".")[-2], shard.part_of_expert if EXPERT.search(name) else shard.part
+    if module in BY_OUTPUTS or (exact and module in BY_INPUTS and "experts." not in name):
         return Cut(shape, part(shape[0], f"outputs of {module}"))
     if module not in BY_INPUTS:
         return Cut.all_of(shape)

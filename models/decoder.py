@@ -137,6 +137,8 @@ class Decoder:
         self.shard = shard = weights.shard
         self.eps = config.norm_eps
         self.first_layer = shard.layers(config.layers).start
+        output = weights.cuts.get(f"model.layers.{self.first_layer}.self_attn.o_proj.weight")
+        self.joins_heads = output is not None and not output.has_all_rows
         if EMBEDDING in weights:
             self.embedding = weights.load(EMBEDDING)
         self.layers = [
@@ -177,7 +179,10 @@ class Decoder:
                 x, residual = x.index_select(0, rows), residual.index_select(0, rows)
                 if not len(rows):
                     return residual
-            x = attention.output(x, batch)
+            if self.joins_heads:
+                x = shard.as_term(attention.output(shard.joined(x), batch))
+            else:
+                x = attention.output(x, batch)
             x, residual = mlp(self._summed(x) if is_split else x, residual, batch)
             for row, states in given:
                 if (added := states[:, (layer + 1) * x.shape[1] :][:, : x.shape[1]]).numel():

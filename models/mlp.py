@@ -26,7 +26,12 @@ class GatedMlp:
         self.norm = weights.load(f"{prefix}.post_attention_layernorm.weight")
         self.gate_up = load_projection(weights, f"{prefix}.mlp", ("gate_proj", "up_proj"), exact)
         self.down = load_projection(weights, f"{prefix}.mlp", ("down_proj",), exact)
+        self.shard = weights.shard
+        self.joins_inputs = not weights.cuts[f"{prefix}.mlp.down_proj.weight"].has_all_rows
 
     def __call__(self, x: Tensor, residual: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
         gate_up, residual = adapted(self.gate_up, self.names[0], batch.lora).of_norm(x, residual, self.norm, self.eps)
-        return adapted(self.down, self.names[1], batch.lora).of_gate(gate_up), residual
+        down = adapted(self.down, self.names[1], batch.lora)
+        if self.joins_inputs:
+            return self.shard.as_term(down.of_gate(self.shard.joined(gate_up, blocks=2))), residual
+        return down.of_gate(gate_up), residual

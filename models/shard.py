@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from torch import Tensor
+from torch.nn.functional import pad
 
 from baton.models.config import ModelError
 
@@ -13,6 +14,9 @@ class Peers(Protocol):
 
     def all_reduce(self, x: Tensor) -> None:
         """Sums `x` over the ranks of this stage, in place."""
+
+    def stack(self, x: Tensor) -> Tensor:
+        """[ranks of this stage, *x.shape]: each one's `x`, which is contiguous."""
 
     def broadcast(self, x: Tensor) -> None:
         """Fills `x` from the first rank of this stage."""
@@ -29,6 +33,9 @@ class Alone:
 
     def all_reduce(self, x: Tensor) -> None:
         pass
+
+    def stack(self, x: Tensor) -> Tensor:
+        return x[None]
 
     def broadcast(self, x: Tensor) -> None:
         pass
@@ -103,6 +110,15 @@ class Shard:
     def part_of_expert(self, total: int, of: str) -> range:
         parts = self.ranks_per_expert
         return _part(total, of, self.tp_rank % parts, parts, "--tp-size / --ep-size =")
+
+    def joined(self, own: Tensor, blocks: int = 1) -> Tensor:
+        """The stage's ranks' columns, in the whole model's order. Each rank has its part of `blocks` side by side."""
+        return self.peers.stack(own.contiguous()).unflatten(2, (blocks, -1)).permute(1, 2, 0, 3).flatten(1)
+
+    def as_term(self, own: Tensor) -> Tensor:
+        """This rank's columns among zeros, so that a sum over the ranks joins them and rounds nothing."""
+        width = own.shape[1]
+        return pad(own, (self.tp_rank * width, (self.tp_size - 1 - self.tp_rank) * width))
 
 
 WHOLE = Shard()

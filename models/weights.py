@@ -194,9 +194,7 @@ class Weights:
 
 def is_projection(name: str) -> bool:
     """Of the language model. An encoder of media is never quantised."""
-    return name.endswith(
-        ("_proj.weight", "_proj_with_mqa.weight", ".w1.weight", ".w2.weight", ".w3.weight")
-    ) and not name.startswith("media.")
+    return name.endswith(("_proj.weight", "_proj_with_mqa.weight")) and not name.startswith("media.")
 
 
 def listed(names: Collection[str]) -> str:

@@ -37,6 +37,9 @@ class ThreadPeers:
     def all_reduce(self, x):
         x.copy_(sum(self.stage.exchange(self.shard.tp_rank, x.clone())))
 
+    def stack(self, x):
+        return torch.stack(self.stage.exchange(self.shard.tp_rank, x))
+
     def broadcast(self, x):
         x.copy_(self.stage.exchange(self.shard.tp_rank, x.clone())[0])
 
@@ -66,7 +69,7 @@ class ThreadRanks:
             leader.adapters.tell = lambda change: [share.adapters.hear(change) for share in followers]
             self.prepares = [share.adapters.prepare for share in self.shares]
             leader.adapters.prepare = self.prepare
-        self.loaded = runner_of(settings, replace(leader, model=self), lambda _: None)
+        self.loaded = runner_of(settings, leader, lambda _: None, self)
 
     def prepare(self, spans):
         steps = [prepare(spans) for prepare in self.prepares]
