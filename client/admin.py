@@ -147,6 +147,15 @@ class AsyncAdmin:
     async def measure_bandwidth(self, nodes: Ids = None, *, source: str) -> list[Answer]:
         return await self._call(nodes, measure_bandwidth=pb.MeasureBandwidth(source=source))
 
+    async def start_expert_distribution_record(self, nodes: Ids = None) -> list[Answer]:
+        return await self._call(nodes, start_expert_distribution_record=pb.ExpertDistribution())
+
+    async def stop_expert_distribution_record(self, nodes: Ids = None) -> list[Answer]:
+        return await self._call(nodes, stop_expert_distribution_record=pb.ExpertDistribution())
+
+    async def dump_expert_distribution_record(self, nodes: Ids = None) -> list[Answer]:
+        return await self._call(nodes, dump_expert_distribution_record=pb.ExpertDistribution())
+
     async def load_lora_adapter(
         self, lora_name: str, lora_path: str | os.PathLike[str], pinned: bool = False
     ) -> Changed:

@@ -101,6 +101,9 @@ CALLS: dict[str, tuple[type[Call], list[str]]] = {
     "slow_down": (SlowDown, EITHER),
     "configure_logging": (ConfigureLogging, EITHER),
     "measure_bandwidth": (MeasureBandwidth, CHANGE),
+    "start_expert_distribution_record": (Call, EITHER),
+    "stop_expert_distribution_record": (Call, EITHER),
+    "dump_expert_distribution_record": (Call, EITHER),
 }
 
 

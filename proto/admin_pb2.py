@@ -26,7 +26,7 @@ from baton.proto import cluster_pb2 as baton_dot_proto_dot_cluster__pb2
 from google.protobuf import struct_pb2 as google_dot_protobuf_dot_struct__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17\x62\x61ton/proto/admin.proto\x12\x08\x62\x61ton.v1\x1a\x19\x62\x61ton/proto/cluster.proto\x1a\x1cgoogle/protobuf/struct.proto\"\xd3\x03\n\x0c\x41\x64minRequest\x12\x0b\n\x03ids\x18\x01 \x03(\t\x12%\n\x08set_role\x18\x02 \x01(\x0b\x32\x11.baton.v1.SetRoleH\x00\x12/\n\rstart_profile\x18\x04 \x01(\x0b\x32\x16.baton.v1.StartProfileH\x00\x12-\n\x0cstop_profile\x18\x05 \x01(\x0b\x32\x15.baton.v1.StopProfileH\x00\x12\x38\n\x12get_internal_state\x18\x06 \x01(\x0b\x32\x1a.baton.v1.GetInternalStateH\x00\x12\x38\n\x12set_internal_state\x18\x07 \x01(\x0b\x32\x1a.baton.v1.SetInternalStateH\x00\x12\'\n\tslow_down\x18\x08 \x01(\x0b\x32\x12.baton.v1.SlowDownH\x00\x12\x37\n\x11\x63onfigure_logging\x18\t \x01(\x0b\x32\x1a.baton.v1.ConfigureLoggingH\x00\x12\x37\n\x11measure_bandwidth\x18\n \x01(\x0b\x32\x1a.baton.v1.MeasureBandwidthH\x00\x12\x18\n\x10this_router_only\x18\x03 \x01(\x08\x42\x06\n\x04\x63\x61ll\"\'\n\x07SetRole\x12\x1c\n\x04role\x18\x01 \x01(\x0e\x32\x0e.baton.v1.Role\"\xa0\x01\n\x0cStartProfile\x12\x12\n\noutput_dir\x18\x01 \x01(\t\x12\x16\n\x0eprofile_prefix\x18\x02 \x01(\t\x12\x12\n\nstart_step\x18\x03 \x01(\r\x12\x11\n\tnum_steps\x18\x04 \x01(\r\x12\x12\n\nactivities\x18\x05 \x03(\t\x12\x12\n\nwith_stack\x18\x06 \x01(\x08\x12\x15\n\rrecord_shapes\x18\x07 \x01(\x08\"\r\n\x0bStopProfile\"\x12\n\x10GetInternalState\"\xb2\x01\n\x10SetInternalState\x12!\n\x14max_running_requests\x18\x01 \x01(\rH\x00\x88\x01\x01\x12!\n\x14\x63hunked_prefill_size\x18\x02 \x01(\rH\x01\x88\x01\x01\x12\x17\n\nitl_target\x18\x03 \x01(\x01H\x02\x88\x01\x01\x42\x17\n\x15_max_running_requestsB\x17\n\x15_chunked_prefill_sizeB\r\n\x0b_itl_target\"&\n\x08SlowDown\x12\x1a\n\x12\x66orward_sleep_time\x18\x01 \x01(\x01\"\x9c\x01\n\x10\x43onfigureLogging\x12\x16\n\tlog_level\x18\x01 \x01(\tH\x00\x88\x01\x01\x12\x19\n\x0clog_requests\x18\x02 \x01(\x08H\x01\x88\x01\x01\x12\x1f\n\x12log_requests_level\x18\x03 \x01(\rH\x02\x88\x01\x01\x42\x0c\n\n_log_levelB\x0f\n\r_log_requestsB\x15\n\x13_log_requests_level\":\n\x10MeasureBandwidth\x12\x0e\n\x06source\x18\x01 \x01(\t\x12\x16\n\x0esource_address\x18\x02 \x01(\t\"7\n\rAdminResponse\x12&\n\x07results\x18\x01 \x03(\x0b\x32\x15.baton.v1.AdminResult\"\xdc\x01\n\x0b\x41\x64minResult\x12\n\n\x02id\x18\x01 \x01(\t\x12\r\n\x05\x65rror\x18\x02 \x01(\t\x12\'\n\x06result\x18\x03 \x01(\x0b\x32\x17.google.protobuf.Struct\x12*\n\x05\x63\x61use\x18\x04 \x01(\x0e\x32\x1b.baton.v1.AdminResult.Cause\"]\n\x05\x43\x61use\x12\x15\n\x11\x43\x41USE_UNSPECIFIED\x10\x00\x12\x11\n\rCAUSE_REFUSED\x10\x01\x12\x14\n\x10\x43\x41USE_UNKNOWN_ID\x10\x02\x12\x14\n\x10\x43\x41USE_UNANSWERED\x10\x03\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17\x62\x61ton/proto/admin.proto\x12\x08\x62\x61ton.v1\x1a\x19\x62\x61ton/proto/cluster.proto\x1a\x1cgoogle/protobuf/struct.proto\"\xaf\x05\n\x0c\x41\x64minRequest\x12\x0b\n\x03ids\x18\x01 \x03(\t\x12%\n\x08set_role\x18\x02 \x01(\x0b\x32\x11.baton.v1.SetRoleH\x00\x12/\n\rstart_profile\x18\x04 \x01(\x0b\x32\x16.baton.v1.StartProfileH\x00\x12-\n\x0cstop_profile\x18\x05 \x01(\x0b\x32\x15.baton.v1.StopProfileH\x00\x12\x38\n\x12get_internal_state\x18\x06 \x01(\x0b\x32\x1a.baton.v1.GetInternalStateH\x00\x12\x38\n\x12set_internal_state\x18\x07 \x01(\x0b\x32\x1a.baton.v1.SetInternalStateH\x00\x12\'\n\tslow_down\x18\x08 \x01(\x0b\x32\x12.baton.v1.SlowDownH\x00\x12\x37\n\x11\x63onfigure_logging\x18\t \x01(\x0b\x32\x1a.baton.v1.ConfigureLoggingH\x00\x12\x37\n\x11measure_bandwidth\x18\n \x01(\x0b\x32\x1a.baton.v1.MeasureBandwidthH\x00\x12H\n start_expert_distribution_record\x18\x0b \x01(\x0b\x32\x1c.baton.v1.ExpertDistributionH\x00\x12G\n\x1fstop_expert_distribution_record\x18\x0c \x01(\x0b\x32\x1c.baton.v1.ExpertDistributionH\x00\x12G\n\x1f\x64ump_expert_distribution_record\x18\r \x01(\x0b\x32\x1c.baton.v1.ExpertDistributionH\x00\x12\x18\n\x10this_router_only\x18\x03 \x01(\x08\x42\x06\n\x04\x63\x61ll\"\'\n\x07SetRole\x12\x1c\n\x04role\x18\x01 \x01(\x0e\x32\x0e.baton.v1.Role\"\xa0\x01\n\x0cStartProfile\x12\x12\n\noutput_dir\x18\x01 \x01(\t\x12\x16\n\x0eprofile_prefix\x18\x02 \x01(\t\x12\x12\n\nstart_step\x18\x03 \x01(\r\x12\x11\n\tnum_steps\x18\x04 \x01(\r\x12\x12\n\nactivities\x18\x05 \x03(\t\x12\x12\n\nwith_stack\x18\x06 \x01(\x08\x12\x15\n\rrecord_shapes\x18\x07 \x01(\x08\"\r\n\x0bStopProfile\"\x12\n\x10GetInternalState\"\xb2\x01\n\x10SetInternalState\x12!\n\x14max_running_requests\x18\x01 \x01(\rH\x00\x88\x01\x01\x12!\n\x14\x63hunked_prefill_size\x18\x02 \x01(\rH\x01\x88\x01\x01\x12\x17\n\nitl_target\x18\x03 \x01(\x01H\x02\x88\x01\x01\x42\x17\n\x15_max_running_requestsB\x17\n\x15_chunked_prefill_sizeB\r\n\x0b_itl_target\"&\n\x08SlowDown\x12\x1a\n\x12\x66orward_sleep_time\x18\x01 \x01(\x01\"\x9c\x01\n\x10\x43onfigureLogging\x12\x16\n\tlog_level\x18\x01 \x01(\tH\x00\x88\x01\x01\x12\x19\n\x0clog_requests\x18\x02 \x01(\x08H\x01\x88\x01\x01\x12\x1f\n\x12log_requests_level\x18\x03 \x01(\rH\x02\x88\x01\x01\x42\x0c\n\n_log_levelB\x0f\n\r_log_requestsB\x15\n\x13_log_requests_level\":\n\x10MeasureBandwidth\x12\x0e\n\x06source\x18\x01 \x01(\t\x12\x16\n\x0esource_address\x18\x02 \x01(\t\"\x14\n\x12\x45xpertDistribution\"7\n\rAdminResponse\x12&\n\x07results\x18\x01 \x03(\x0b\x32\x15.baton.v1.AdminResult\"\xdc\x01\n\x0b\x41\x64minResult\x12\n\n\x02id\x18\x01 \x01(\t\x12\r\n\x05\x65rror\x18\x02 \x01(\t\x12\'\n\x06result\x18\x03 \x01(\x0b\x32\x17.google.protobuf.Struct\x12*\n\x05\x63\x61use\x18\x04 \x01(\x0e\x32\x1b.baton.v1.AdminResult.Cause\"]\n\x05\x43\x61use\x12\x15\n\x11\x43\x41USE_UNSPECIFIED\x10\x00\x12\x11\n\rCAUSE_REFUSED\x10\x01\x12\x14\n\x10\x43\x41USE_UNKNOWN_ID\x10\x02\x12\x14\n\x10\x43\x41USE_UNANSWERED\x10\x03\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -34,27 +34,29 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'baton.proto.admin_pb2', _gl
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_ADMINREQUEST']._serialized_start=95
-  _globals['_ADMINREQUEST']._serialized_end=562
-  _globals['_SETROLE']._serialized_start=564
-  _globals['_SETROLE']._serialized_end=603
-  _globals['_STARTPROFILE']._serialized_start=606
-  _globals['_STARTPROFILE']._serialized_end=766
-  _globals['_STOPPROFILE']._serialized_start=768
-  _globals['_STOPPROFILE']._serialized_end=781
-  _globals['_GETINTERNALSTATE']._serialized_start=783
-  _globals['_GETINTERNALSTATE']._serialized_end=801
-  _globals['_SETINTERNALSTATE']._serialized_start=804
-  _globals['_SETINTERNALSTATE']._serialized_end=982
-  _globals['_SLOWDOWN']._serialized_start=984
-  _globals['_SLOWDOWN']._serialized_end=1022
-  _globals['_CONFIGURELOGGING']._serialized_start=1025
-  _globals['_CONFIGURELOGGING']._serialized_end=1181
-  _globals['_MEASUREBANDWIDTH']._serialized_start=1183
-  _globals['_MEASUREBANDWIDTH']._serialized_end=1241
-  _globals['_ADMINRESPONSE']._serialized_start=1243
-  _globals['_ADMINRESPONSE']._serialized_end=1298
-  _globals['_ADMINRESULT']._serialized_start=1301
-  _globals['_ADMINRESULT']._serialized_end=1521
-  _globals['_ADMINRESULT_CAUSE']._serialized_start=1428
-  _globals['_ADMINRESULT_CAUSE']._serialized_end=1521
+  _globals['_ADMINREQUEST']._serialized_end=782
+  _globals['_SETROLE']._serialized_start=784
+  _globals['_SETROLE']._serialized_end=823
+  _globals['_STARTPROFILE']._serialized_start=826
+  _globals['_STARTPROFILE']._serialized_end=986
+  _globals['_STOPPROFILE']._serialized_start=988
+  _globals['_STOPPROFILE']._serialized_end=1001
+  _globals['_GETINTERNALSTATE']._serialized_start=1003
+  _globals['_GETINTERNALSTATE']._serialized_end=1021
+  _globals['_SETINTERNALSTATE']._serialized_start=1024
+  _globals['_SETINTERNALSTATE']._serialized_end=1202
+  _globals['_SLOWDOWN']._serialized_start=1204
+  _globals['_SLOWDOWN']._serialized_end=1242
+  _globals['_CONFIGURELOGGING']._serialized_start=1245
+  _globals['_CONFIGURELOGGING']._serialized_end=1401
+  _globals['_MEASUREBANDWIDTH']._serialized_start=1403
+  _globals['_MEASUREBANDWIDTH']._serialized_end=1461
+  _globals['_EXPERTDISTRIBUTION']._serialized_start=1463
+  _globals['_EXPERTDISTRIBUTION']._serialized_end=1483
+  _globals['_ADMINRESPONSE']._serialized_start=1485
+  _globals['_ADMINRESPONSE']._serialized_end=1540
+  _globals['_ADMINRESULT']._serialized_start=1543
+  _globals['_ADMINRESULT']._serialized_end=1763
+  _globals['_ADMINRESULT_CAUSE']._serialized_start=1670
+  _globals['_ADMINRESULT_CAUSE']._serialized_end=1763
 # @@protoc_insertion_point(module_scope)

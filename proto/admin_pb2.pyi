@@ -10,7 +10,7 @@ from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class AdminRequest(_message.Message):
-    __slots__ = ("ids", "set_role", "start_profile", "stop_profile", "get_internal_state", "set_internal_state", "slow_down", "configure_logging", "measure_bandwidth", "this_router_only")
+    __slots__ = ("ids", "set_role", "start_profile", "stop_profile", "get_internal_state", "set_internal_state", "slow_down", "configure_logging", "measure_bandwidth", "start_expert_distribution_record", "stop_expert_distribution_record", "dump_expert_distribution_record", "this_router_only")
     IDS_FIELD_NUMBER: _ClassVar[int]
     SET_ROLE_FIELD_NUMBER: _ClassVar[int]
     START_PROFILE_FIELD_NUMBER: _ClassVar[int]
@@ -20,6 +20,9 @@ class AdminRequest(_message.Message):
     SLOW_DOWN_FIELD_NUMBER: _ClassVar[int]
     CONFIGURE_LOGGING_FIELD_NUMBER: _ClassVar[int]
     MEASURE_BANDWIDTH_FIELD_NUMBER: _ClassVar[int]
+    START_EXPERT_DISTRIBUTION_RECORD_FIELD_NUMBER: _ClassVar[int]
+    STOP_EXPERT_DISTRIBUTION_RECORD_FIELD_NUMBER: _ClassVar[int]
+    DUMP_EXPERT_DISTRIBUTION_RECORD_FIELD_NUMBER: _ClassVar[int]
     THIS_ROUTER_ONLY_FIELD_NUMBER: _ClassVar[int]
     ids: _containers.RepeatedScalarFieldContainer[str]
     set_role: SetRole
@@ -30,8 +33,11 @@ class AdminRequest(_message.Message):
     slow_down: SlowDown
     configure_logging: ConfigureLogging
     measure_bandwidth: MeasureBandwidth
+    start_expert_distribution_record: ExpertDistribution
+    stop_expert_distribution_record: ExpertDistribution
+    dump_expert_distribution_record: ExpertDistribution
     this_router_only: bool
-    def __init__(self, ids: _Optional[_Iterable[str]] = ..., set_role: _Optional[_Union[SetRole, _Mapping]] = ..., start_profile: _Optional[_Union[StartProfile, _Mapping]] = ..., stop_profile: _Optional[_Union[StopProfile, _Mapping]] = ..., get_internal_state: _Optional[_Union[GetInternalState, _Mapping]] = ..., set_internal_state: _Optional[_Union[SetInternalState, _Mapping]] = ..., slow_down: _Optional[_Union[SlowDown, _Mapping]] = ..., configure_logging: _Optional[_Union[ConfigureLogging, _Mapping]] = ..., measure_bandwidth: _Optional[_Union[MeasureBandwidth, _Mapping]] = ..., this_router_only: _Optional[bool] = ...) -> None: ...
+    def __init__(self, ids: _Optional[_Iterable[str]] = ..., set_role: _Optional[_Union[SetRole, _Mapping]] = ..., start_profile: _Optional[_Union[StartProfile, _Mapping]] = ..., stop_profile: _Optional[_Union[StopProfile, _Mapping]] = ..., get_internal_state: _Optional[_Union[GetInternalState, _Mapping]] = ..., set_internal_state: _Optional[_Union[SetInternalState, _Mapping]] = ..., slow_down: _Optional[_Union[SlowDown, _Mapping]] = ..., configure_logging: _Optional[_Union[ConfigureLogging, _Mapping]] = ..., measure_bandwidth: _Optional[_Union[MeasureBandwidth, _Mapping]] = ..., start_expert_distribution_record: _Optional[_Union[ExpertDistribution, _Mapping]] = ..., stop_expert_distribution_record: _Optional[_Union[ExpertDistribution, _Mapping]] = ..., dump_expert_distribution_record: _Optional[_Union[ExpertDistribution, _Mapping]] = ..., this_router_only: _Optional[bool] = ...) -> None: ...
 
 class SetRole(_message.Message):
     __slots__ = ("role",)
@@ -98,6 +104,10 @@ class MeasureBandwidth(_message.Message):
     source: str
     source_address: str
     def __init__(self, source: _Optional[str] = ..., source_address: _Optional[str] = ...) -> None: ...
+
+class ExpertDistribution(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
 
 class AdminResponse(_message.Message):
     __slots__ = ("results",)
