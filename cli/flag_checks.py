@@ -17,7 +17,6 @@ from baton.engine.parallel.layout import Layout
 from baton.engine.tiers.flags import check_tier_flags
 from baton.gateway.labels import label_names
 from baton.router.dumps.flags import check_dump_flags
-from baton.router.media.hosts import Hosts
 from baton.router.role_flags import role_targets_s
 
 
@@ -39,7 +38,10 @@ def check_flags(command: str, settings: Settings) -> None:
         raise StartError("--log-requests-level does nothing without --log-requests")
     role_targets_s(settings)
     _check_ranks(settings)
-    Hosts(settings.media_hosts)
+    if settings.media_hosts:
+        from baton.router.media.hosts import Hosts  # imports NumPy, which a gateway does without
+
+        Hosts(settings.media_hosts)
     check_dump_flags(settings)
     check_lora_flags(settings)
     label_names(settings.metrics_labels)
