@@ -20,6 +20,7 @@ from baton.cluster.log_level import log_level, set_log_level
 from baton.cluster.settings import Settings
 from baton.engine.core.pacing import Pacer
 from baton.engine.core.sequence import Sequence
+from baton.engine.expert_record import ExpertRecord
 from baton.engine.loading import LoadedModel
 from baton.engine.tensor_dump import TensorDump
 from baton.node.launch import Launch
@@ -48,6 +49,7 @@ class EngineAdmin:
         greeter: Greeter,
         report: Callable[[EngineReport], None],
         wake: Callable[[], None],
+        experts: ExpertRecord | None = None,
     ) -> None:
         self._node_id = node_id
         self._flags = flags
@@ -58,6 +60,7 @@ class EngineAdmin:
         self._greeter = greeter
         self._report = report
         self._wake = wake
+        self._experts = experts
         self._prober = ThreadPoolExecutor(1, "baton-probe")
         # What other threads have left for the step loop's to do.
         self._chores: queue.SimpleQueue[Callable[[float], None]] = queue.SimpleQueue()
@@ -133,7 +136,18 @@ class EngineAdmin:
                 return {"log_level": log_level()}
             case "measure_bandwidth":
                 return self._prober.submit(self._measure, request.measure_bandwidth)
+            case "start_expert_distribution_record":
+                return self._expert_record().start()
+            case "stop_expert_distribution_record":
+                return self._expert_record().stop()
+            case "dump_expert_distribution_record":
+                return self._expert_record().dump()
         raise RequestError("it does not know this call")
+
+    def _expert_record(self) -> ExpertRecord:
+        if self._experts is None:
+            raise RequestError("its model is not a mixture of experts")
+        return self._experts
 
     def _state(self) -> Json:
         load, sequences = self._worker.load(), self._engine.scheduler.sequences.values()
@@ -178,7 +192,7 @@ def new_admin(
         model.on_step_thread(work)
 
     profiler = Profiler(node_id, settings.profile_folder, len(model.pool), model.pool.is_cuda, interrupt)
-    return EngineAdmin(node_id, _public_flags(settings), worker, tuning, profiler, greeter, report, wake)
+    return EngineAdmin(node_id, _public_flags(settings), worker, tuning, profiler, greeter, report, wake, model.experts)
 
 
 def _public_flags(settings: Settings) -> Json:

@@ -2,6 +2,7 @@
 
 import gc
 import json
+import math
 import socket
 import threading
 import time
@@ -12,13 +13,14 @@ from typing import NoReturn
 
 import torch
 
-from baton.bootstrap.choice import choose_transports
+from baton.bootstrap.choice import choose_transports, shares_pool
 from baton.bootstrap.greeter import Greeter
 from baton.bootstrap.service import Bootstrap
 from baton.bootstrap.shared_memory import NodeMemory
 from baton.bootstrap.transport import warm_up_copies
 from baton.cluster.machine import usable_cores
 from baton.cluster.model_files import model_digest
+from baton.cluster.ranks import ranks_of
 from baton.cluster.secret import cluster_secret
 from baton.cluster.settings import Settings
 from baton.cluster.tls import mutual_tls
@@ -30,6 +32,9 @@ from baton.engine.core.step_meter import StepMeter
 from baton.engine.engine import Engine
 from baton.engine.grammar import Guides
 from baton.engine.loading import LoadedModel, load_runner
+from baton.engine.parallel.leader import Spread, load_leader
+from baton.engine.parallel.peers import meet_as_first, on_own_device
+from baton.engine.planning import Progress
 from baton.engine.processors import load_processors
 from baton.engine.tiers.opening import open_tiers
 from baton.node.calibration import calibrate
@@ -53,9 +58,9 @@ def run_engine(launch: Launch, receive: Callable[[], bytes], report: Callable[[E
     settings = launch.settings
     processors = load_processors(settings.logit_processors)
     make_transports = choose_transports(settings)
-    memory = NodeMemory(shared=settings.transport in ("auto", "ipc"))
+    memory = NodeMemory(shared=shares_pool(settings))
     with grammar_tokenizer(settings) as load_tokenizer:
-        model = load_runner(settings, memory.allocate_pool, lambda progress: report(EngineReport(progress=progress)))
+        model, spread = _load(launch, memory, lambda progress: report(EngineReport(progress=progress)))
     warm_up_copies(model.pool)
     if model.pool.is_cpu:
         from baton.kernels.threads_cpu import release_threads
@@ -69,26 +74,31 @@ def run_engine(launch: Launch, receive: Callable[[], bytes], report: Callable[[E
     inbox = Inbox()
     wake = partial(inbox.put, EngineCommand())
     greeter = Greeter(launch.node_id, capacity.fingerprint, cluster_secret(settings), mutual_tls(settings))
-    bootstrap = Bootstrap(greeter, make_transports(model.pool, memory.leases), memory.describe(model.pool), inbox.put)
+    transports = make_transports(spread.pages if spread else model.pool, memory.leases)
+    bootstrap = Bootstrap(greeter, transports, memory.describe(model.pool), inbox.put)
     engine = Engine(_scheduler(settings, model), model.runner)
     guides = Guides(load_tokenizer, model.vocab_size, min(usable_cores(), MOST_MASK_THREADS), wake)
     generates = model.causal and not settings.is_embedding
     meter = calibrate(model.runner, capacity) if generates else StepMeter()
-    tiers = open_tiers(settings, model, capacity.fingerprint, engine.scheduler, meter, wake)
+    tiers = open_tiers(
+        settings, model, capacity.fingerprint, engine.scheduler, meter, wake, spread.pages if spread else None
+    )
     worker = Worker(
         engine,
         model.context_length,
         memory.leases,
         bootstrap.landings,
         bootstrap.dial,
-        len(model.pool),
+        model.page_shape[0],
         guides.new,
         meter,
         always_fetch=settings.kv_prefetch == "always",
         clock=time.monotonic,
         tiers=tiers,
     )
-    lending = Lending(model, memory, bootstrap, make_transports, engine.scheduler, tiers)
+    worker.sender.by_layer = spread is None  # only a step's end shows that the other ranks have written their KV
+    worker.encoders = model.open_encoders(wake)
+    lending = Lending(model, memory, bootstrap, make_transports, engine.scheduler, tiers, spread)
     live = LiveModel(
         model, lending, greeter, settings.max_loaded_loras, lambda what: report(EngineReport(progress=what))
     )
@@ -105,6 +115,15 @@ def run_engine(launch: Launch, receive: Callable[[], bytes], report: Callable[[E
     gc.freeze()  # or each full collection would walk torch's modules in the middle of a step
     report(EngineReport(capacity=capacity, load=worker.load(), holdings=follower.holdings))
     _step_forever(worker, follower, admin, inbox, report)
+
+
+def _load(launch: Launch, memory: NodeMemory, progress: Progress) -> tuple[LoadedModel, Spread | None]:
+    if launch.meeting_fd is None:
+        return load_runner(launch.settings, memory.allocate_pool, progress), None
+    settings = on_own_device(launch.settings, rank=0)
+    progress("waiting for its other ranks")
+    peers = meet_as_first(settings, launch.node_id, socket.socket(fileno=launch.meeting_fd))
+    return load_leader(settings, peers, memory.allocate_pool, memory.discard_pool, progress)
 
 
 def _scheduler(settings: Settings, model: LoadedModel) -> Scheduler:
@@ -161,7 +180,7 @@ def _capacity(settings: Settings, model: LoadedModel, bootstrap_address: str) ->
         weights=model.weights_digest,
         dtype=model.number_format,
         page_size=settings.page_size,
-        kv_layout="x".join(map(str, pool[:, 0].shape)),
+        kv_layout="x".join(map(str, model.page_shape)),
         deterministic=device_kind if settings.deterministic else "",
     )
     return Capacity(
@@ -171,7 +190,8 @@ def _capacity(settings: Settings, model: LoadedModel, bootstrap_address: str) ->
         context_length=model.context_length,
         kv_tokens=pool.shape[1] * settings.page_size,
         max_running_requests=settings.max_running_requests,
-        ranks=1,
+        data_parallel_rank=settings.dp_rank,
+        ranks=ranks_of(settings),
         computes_prompts=settings.local_prefill != "never",
         computes_when_faster=settings.local_prefill == "auto",
         chunk_tokens=model.chunk_tokens,
@@ -181,5 +201,5 @@ def _capacity(settings: Settings, model: LoadedModel, bootstrap_address: str) ->
         device=f"{pool.device} ({device_kind})" if pool.is_cuda else "cpu",
         hidden_size=model.hidden_size,
         weight_bytes=model.weight_bytes,
-        kv_bytes_per_token=pool[:, 0].nbytes // settings.page_size,
+        kv_bytes_per_token=math.prod(model.page_shape) * pool.element_size() // settings.page_size,
     )

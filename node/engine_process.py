@@ -2,29 +2,22 @@
 
 import asyncio
 import logging
-import signal
 import socket
-import subprocess
-import sys
 import tempfile
-import threading
 from collections.abc import Callable
 from typing import NoReturn
 
-import msgspec
-import psutil
 import zmq
 import zmq.asyncio
 
 from baton.cluster.errors import StartError
-from baton.cluster.logs import relay_as_json
-from baton.cluster.process import spawn
+from baton.cluster.ranks import ranks_of
 from baton.cluster.settings import Settings
 from baton.node.launch import Launch
+from baton.node.other_ranks import OtherRanks
+from baton.node.rank_processes import WATCH_INTERVAL_S, Child
 from baton.proto.node_pb2 import EngineCommand, EngineReport
 
-WATCH_INTERVAL_S = 0.5
-FROZEN_TIMEOUT_S = 2.0
 STALLED_AFTER_S = 30.0
 # A loaded engine that reports `progress` alone is about to do something slow. It may take this long over it,
 SLOW_WORK_S = 600.0
@@ -35,7 +28,7 @@ log = logging.getLogger(__name__)
 
 
 class EngineLost(Exception):
-    """The engine died or got stuck. The node ends with it, and its requests fail over."""
+    """The engine or another rank died or got stuck. The node ends with it, and its requests fail over."""
 
 
 class EngineProcess:
@@ -43,6 +36,8 @@ class EngineProcess:
         self._watchdog_timeout_s = settings.watchdog_timeout
         self._loaded = False
         self._silent_s = self._excused_s = 0.0
+        self._failure = ""
+        self._others = OtherRanks(settings, node_id) if ranks_of(settings) > 1 else None
         self._folder = tempfile.TemporaryDirectory(prefix="baton-node-")
         commands, reports = (f"ipc://{self._folder.name}/{name}" for name in ("commands", "reports"))
         self._context = zmq.asyncio.Context()
@@ -51,22 +46,22 @@ class EngineProcess:
         self._commands.bind(commands)
         self._reports.bind(reports)
 
-        # -P keeps the working directory, and whatever modules a user has there, off the import path.
-        argv = [sys.executable, "-P", "-m", "baton.node.engine_main"]
-        stderr = subprocess.PIPE if settings.log_format == "json" else None
-        self._process = spawn(argv, stdin=subprocess.PIPE, stderr=stderr, pass_fds=[listener.fileno()])
-        lines = self._process.stderr or ()
-        self._relay = threading.Thread(target=relay_as_json, args=(f"{node_id} engine", lines), daemon=True)
-        self._relay.start()
-        assert self._process.stdin
-        with self._process.stdin as stdin, listener:
-            launch = Launch(settings, node_id, commands, reports, listener.fileno(), bootstrap_address)
-            stdin.write(msgspec.json.encode(launch))
+        inherited = [listener, *([self._others.meeting] if self._others else [])]
+        fds = [sock.fileno() for sock in inherited]
+        launch = Launch(settings, node_id, commands, reports, fds[0], bootstrap_address, *fds[1:])
+        self._engine = Child("baton.node.engine_main", f"{node_id} engine", launch, fds)
+        for sock in inherited:
+            sock.close()
         self.send(EngineCommand())
 
     @property
     def stalled(self) -> bool:
         return self._silent_s > STALLED_AFTER_S
+
+    @property
+    def wants_drain(self) -> bool:
+        """Whether another host of the node has been told to stop."""
+        return self._others is not None and self._others.wants_drain
 
     def send(self, command: EngineCommand) -> None:
         self._commands.send(command.SerializeToString())
@@ -77,6 +72,7 @@ class EngineProcess:
         while True:
             report = EngineReport.FromString(data)
             if report.start_error:
+                self._failure = report.start_error
                 raise StartError(report.start_error)
             is_excuse = self._loaded and bool(report.progress) and not report.HasField("holdings")
             if is_excuse:
@@ -88,25 +84,34 @@ class EngineProcess:
 
     async def watch(self) -> NoReturn:
         """Counts its own ticks and not the clock, so that a freeze of the whole node is no stuck step."""
-        process, frozen_s = psutil.Process(self._process.pid), 0.0
-        while True:
+        while not self._failure:
             await asyncio.sleep(WATCH_INTERVAL_S)
-            if (status := self._process.poll()) is not None:
-                how = f"was killed by {signal.Signals(-status).name}" if status < 0 else f"exited with status {status}"
-                raise EngineLost(f"the engine {how}") if self._loaded else StartError(f"the engine {how} while loading")
             self._silent_s += WATCH_INTERVAL_S * self._loaded
-            frozen_s = frozen_s + WATCH_INTERVAL_S if process.status() == psutil.STATUS_STOPPED else 0.0
             self._excused_s -= WATCH_INTERVAL_S
-            if (self._silent_s > self._watchdog_timeout_s + 1 and self._excused_s <= 0) or frozen_s > FROZEN_TIMEOUT_S:
+            self._failure = self._who_has_gone()
+            is_overdue = self._silent_s > self._watchdog_timeout_s + 1 and self._excused_s <= 0
+            if not self._failure and (is_overdue or self._engine.stays_frozen()):
                 log.error("watchdog: the step loop has been stuck for %.1f s; its stacks follow", self._silent_s)
-                self._process.send_signal(signal.SIGUSR1)
-                self._process.send_signal(signal.SIGCONT)
+                self._engine.print_stacks()
                 await asyncio.sleep(WATCH_INTERVAL_S)
-                raise EngineLost("the step loop was stuck")
+                if self._others:
+                    self._others.here.print_stacks()
+                    await asyncio.sleep(WATCH_INTERVAL_S)
+                self._failure = "the step loop was stuck"
+                raise EngineLost(self._failure)
+        raise EngineLost(self._failure) if self._loaded else StartError(self._failure)
+
+    def _who_has_gone(self) -> str:
+        """Ranks fail when they miss another, so the engine comes first only if it was killed."""
+        how, trouble = self._engine.how_it_ended(), self._others.trouble() if self._others else ""
+        if how and not (trouble and self._engine.process.returncode > 0):
+            return f"the engine {how}" if self._loaded else f"the engine {how} while loading"
+        return trouble
 
     def close(self) -> None:
-        self._process.kill()
-        self._process.wait()
-        self._relay.join(WATCH_INTERVAL_S)  # its last words say why it ended
+        self._engine.process.kill()
+        if self._others:
+            self._others.close(self._failure)
+        self._engine.close()
         self._context.destroy(linger=0)
         self._folder.cleanup()

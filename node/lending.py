@@ -1,18 +1,15 @@
 """A node gives its memory up and takes it back: the pool with all that reaches into it, and the weights."""
 
 import time
-from collections.abc import Callable
 
-from torch import Tensor
-
-from baton.bootstrap.leases import Leases
+from baton.bootstrap.choice import MakeTransports
 from baton.bootstrap.service import Bootstrap
 from baton.bootstrap.shared_memory import NodeMemory
-from baton.bootstrap.transport import Transport
 from baton.cluster.errors import StartError
 from baton.engine.core.scheduler import Scheduler
 from baton.engine.lending import LendingError
 from baton.engine.loading import LoadedModel
+from baton.engine.parallel.leader import Spread
 from baton.engine.tiers.tiers import Tiers
 from baton.proto.cluster_pb2 import Memory
 
@@ -30,12 +27,14 @@ class Lending:
         model: LoadedModel,
         memory: NodeMemory,
         bootstrap: Bootstrap,
-        make_transports: Callable[[Tensor, Leases], list[Transport]],
+        make_transports: MakeTransports,
         scheduler: Scheduler,
         tiers: Tiers | None,
+        spread: Spread | None = None,
     ) -> None:
         self._pool = model.pool
-        self._loan = model.loan
+        self._pages = spread.pages if spread else model.pool
+        self._loan = spread.loan if spread else model.loan
         self._memory = memory
         self._bootstrap = bootstrap
         self._make_transports = make_transports
@@ -72,7 +71,7 @@ class Lending:
             self._loan.resume(kv_cache, weights)
         if kv_cache:
             try:
-                transports = self._make_transports(self._pool, self._memory.leases)
+                transports = self._make_transports(self._pages, self._memory.leases)
                 self._bootstrap.resume(transports, self._memory.describe(self._pool))
             except StartError as error:
                 if self._loan:

@@ -20,8 +20,10 @@ from baton.cluster.secret import cluster_secret
 from baton.cluster.settings import Settings
 from baton.cluster.tls import mutual_tls
 from baton.cluster.tracing import open_tracer
+from baton.engine.parallel.layout import Layout
 from baton.node.engine_process import EngineLost, EngineProcess
 from baton.node.follower import order
+from baton.node.hosts import serve_other_host
 from baton.node.metrics import NodeMetrics
 from baton.node.service import NodeService
 from baton.node.spans import JobSpans
@@ -46,8 +48,12 @@ log = logging.getLogger(__name__)
 
 
 def serve(settings: Settings, role: Role) -> None:
+    layout = Layout.of(settings)
     try:
-        run_service(partial(_serve, settings, role))
+        if settings.node_rank == 0:
+            run_service(partial(_serve, settings, role))
+        elif failure := serve_other_host(settings, layout):
+            raise EngineLost(failure)
     except EngineLost as error:
         log.error("%s, so the node ends", error)
         raise SystemExit(1) from None
@@ -111,7 +117,7 @@ class _Node:
 
     async def live(self, stop: asyncio.Event, health: Health) -> None:
         has_caught_up = False
-        while not stop.is_set():
+        while not (stop.is_set() or self._engine.wants_drain):
             self._update(routers=self.service.routers)
             if self._member.state != STATE_STARTING:
                 self._update(**self._standing())

@@ -148,6 +148,7 @@ class Worker:
     def empty_caches(self, now: float, is_updated: bool) -> None:
         """After a change of weights, to those of an update or back to those of the start."""
         self._scheduler.pool.flush()
+        self.encoders.forget()
         self.tiers.change_weights(is_updated)
         self._tell_cache(now)
 
@@ -186,6 +187,7 @@ class Worker:
         self._draining |= command.drain
 
     def _flush(self, router_id: str, flush_id: int) -> None:
+        self.encoders.forget()
         self.tiers.flush(partial(self._outbox.confirm_flush, router_id, flush_id, self._scheduler.pool.flush()))
 
     def _submit(self, job: Job, now: float) -> None:
