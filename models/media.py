@@ -3,12 +3,14 @@
 Encoders are Transformers' own modules. That library takes seconds to import, so it is imported where they are made.
 """
 
+import inspect
+import json
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from copy import deepcopy
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 from torch import Tensor, nn
@@ -21,6 +23,7 @@ from baton.models.weights import Shapes, Weights
 # Transformers has moved both halves between its versions, and checkpoints, trainers and adapters use any spelling.
 _ENCODER_NAME = re.compile(r"(?:model\.)?((?:visual|vision_model|connector|audio_tower|multi_modal_projector)\..*)")
 _LANGUAGE_PREFIX = re.compile(r"^(?:model\.)?(?:language_model|text_model)\.(?:model\.)*")
+_FOR_TRAINING = re.compile("dropout|layerdrop|initializer")
 ENCODER_PREFIX = "media."
 
 
@@ -29,6 +32,8 @@ class Encoder(ABC):
 
     # Of the media that it takes.
     kind: int
+    # Transformers' own, which `new_modules` makes.
+    config: Any
 
     def __init__(self, *values: Any) -> None:
         """`values` are for `new_modules`."""
@@ -64,24 +69,40 @@ class Encoder(ABC):
 
     def normalised(self, inputs: Mapping[str, Tensor], tile: int) -> Tensor:
         """[height, width, channels]"""
-        pixels, mean, std = (part.to(self.device) for part in (inputs["pixels"][tile], inputs["mean"], inputs["std"]))
+        channels = shaped(inputs, "mean", 3), shaped(inputs, "std", 3)
+        pixels, mean, std = (part.to(self.device) for part in (inputs["pixels"][tile], *channels))
         return ((pixels - mean) / std).to(self.dtype)
+
+
+class EncoderConfig:
+    """Two are equal if they compute the same, whichever defaults their files spell out."""
+
+    def __init__(self, encoder_class: type[Encoder], *values: Any) -> None:
+        self.new = partial(encoder_class, *values)
+
+    @cached_property
+    def unloaded(self) -> Encoder:
+        return self.new()
+
+    def __eq__(self, other: object) -> bool:
+        return repr(self) == repr(other)
+
+    def __repr__(self) -> str:
+        config = self.unloaded.config
+        keys = [key for key in inspect.get_annotations(type(config)) if not _FOR_TRAINING.search(key)]
+        return json.dumps({key: getattr(config, key) for key in keys}, sort_keys=True)
 
 
 @dataclass(frozen=True, kw_only=True)
 class MediaConfig(DecoderConfig):
-    new_encoder: Callable[[], Encoder]
+    encoder: EncoderConfig
     # For M-RoPE: the axis on which each pair of a head turns.
     pair_axes: tuple[int, ...] = ()
     # The encoder's output has a further part to add after each of this many first layers.
     deep_layers: int = 0
 
-    @cached_property
-    def unloaded_encoder(self) -> Encoder:
-        return self.new_encoder()
-
     def tensor_shapes(self) -> Shapes:
-        return {**super().tensor_shapes(), **self.unloaded_encoder.tensor_shapes()}
+        return {**super().tensor_shapes(), **self.encoder.unloaded.tensor_shapes()}
 
     def tensor_name(self, stored: str) -> str | None:
         if stored.startswith(ENCODER_PREFIX):
@@ -105,7 +126,7 @@ class MediaConfig(DecoderConfig):
 class MediaDecoder(Decoder):
     def __init__(self, config: MediaConfig, weights: Weights, context_length: int, exact: bool) -> None:
         super().__init__(config, weights, context_length, exact)
-        self.encoder = config.new_encoder() if weights.shard.leads else None
+        self.encoder = config.encoder.new() if weights.shard.leads else None
         if self.encoder:
             self.encoder.load(weights)
             self.weight_bytes -= sum(tensor.nbytes for tensor in self.encoder.modules.parameters())
@@ -117,16 +138,16 @@ def encoder_of(model: object) -> Encoder | None:
 
 def encoder_activations(architecture: object, context_length: int) -> int:
     """About the most numbers that any encoder of media keeps alive, which it does beside a step."""
-    return architecture.unloaded_encoder.activations(context_length) if isinstance(architecture, MediaConfig) else 0
+    return architecture.encoder.unloaded.activations(context_length) if isinstance(architecture, MediaConfig) else 0
 
 
 def language_config(config: Config) -> Config:
     """The decoder's settings: under text_config, or at the top in Qwen2.5-VL's first spelling."""
     if config.get("text_config") is None:
         return config
+    tied, quantisation = config.flag("tie_word_embeddings"), config.get("quantization_config")
     text = config.section("text_config")
-    tied = config.flag("tie_word_embeddings") or text.flag("tie_word_embeddings")
-    outer = {"quantization_config": config.get("quantization_config"), "tie_word_embeddings": tied}
+    outer = {"quantization_config": quantisation, "tie_word_embeddings": tied or text.flag("tie_word_embeddings")}
     return Config({**text.values, **outer}, text.unread_overrides)
 
 
@@ -136,6 +157,17 @@ def encoder_values(config: Config, key: str) -> dict[str, Any]:
         raise config.refusal(key, "it must be an object")
     kept = {name: value for name, value in values.items() if name != "model_type" and "attn_impl" not in name}
     return kept | {"attn_implementation": "sdpa"}
+
+
+def shaped(inputs: Mapping[str, Tensor], name: str, *shape: int | None) -> Tensor:
+    """None is any size. On a GPU, an index that a wrong shape puts out of range would end every request."""
+    if (tensor := inputs.get(name)) is None:
+        raise ValueError(f"it has no tensor {name!r}")
+    fits = tensor.ndim == len(shape) and all(size in (own, None) for own, size in zip(tensor.shape, shape, strict=True))
+    if not fits or not tensor.numel():
+        wanted = ", ".join(str(size or "any") for size in shape)
+        raise ValueError(f"its {name} are {list(tensor.shape)}, and the model takes [{wanted}]")
+    return tensor
 
 
 def one_line(error: Exception) -> str:

@@ -1,7 +1,6 @@
 """Qwen2-Audio: Whisper's encoder reads a clip's log-mel frames, and Qwen2 reads one token for every four of them."""
 
 from collections.abc import Mapping
-from functools import partial
 from typing import Any
 
 import torch
@@ -9,7 +8,7 @@ from torch import Tensor, nn
 
 from baton.models import families
 from baton.models.config import Config
-from baton.models.media import Encoder, MediaConfig, encoder_values, language_config
+from baton.models.media import Encoder, EncoderConfig, MediaConfig, encoder_values, language_config, shaped
 from baton.proto.media_pb2 import MEDIA_KIND_AUDIO
 
 
@@ -17,7 +16,7 @@ def qwen2_audio(config: Config) -> MediaConfig:
     audio, text = encoder_values(config, "audio_config"), language_config(config)
     text.require("model_type", "qwen2")
     decoder = families.qwen2(text)
-    return MediaConfig(**vars(decoder), new_encoder=partial(ClipEncoder, audio, decoder.hidden_size))
+    return MediaConfig(**vars(decoder), encoder=EncoderConfig(ClipEncoder, audio, decoder.hidden_size))
 
 
 class ClipEncoder(Encoder):
@@ -28,20 +27,21 @@ class ClipEncoder(Encoder):
         from transformers.models.qwen2_audio.modeling_qwen2_audio import Qwen2AudioEncoder
 
         audio, hidden_size = values
-        self._audio = Qwen2AudioEncoderConfig(**audio)
+        self.config = Qwen2AudioEncoderConfig(**audio)
         return {
-            "audio_tower": Qwen2AudioEncoder(self._audio),
-            "multi_modal_projector": nn.ModuleDict({"linear": nn.Linear(self._audio.d_model, hidden_size)}),
+            "audio_tower": Qwen2AudioEncoder(self.config),
+            "multi_modal_projector": nn.ModuleDict({"linear": nn.Linear(self.config.d_model, hidden_size)}),
         }
 
     def encode(self, inputs: Mapping[str, Tensor], run: int) -> Tensor:
         # The features are padded to a fixed length. A convolution halves them, and a pooling at the end does again.
-        heard = (int(inputs["frames"]) + 1) // 2
-        mask = torch.arange(self._audio.max_source_positions, device=self.device) < heard
-        features = inputs["features"][None].to(self.device, self.dtype)
+        heard = (int(shaped(inputs, "frames", 1)) + 1) // 2
+        features = shaped(inputs, "features", self.config.num_mel_bins, 2 * self.config.max_source_positions)
+        mask = torch.arange(self.config.max_source_positions, device=self.device) < heard
+        features = features[None].to(self.device, self.dtype)
         states = self.modules.audio_tower(features, attention_mask=mask.view(1, 1, 1, -1)).last_hidden_state
         return self.modules.multi_modal_projector.linear(states[0, : heard // 2])
 
     def activations(self, context_length: int) -> int:
-        audio = self._audio
+        audio = self.config
         return audio.max_source_positions * (2 * audio.encoder_ffn_dim + 8 * audio.d_model)

@@ -4,7 +4,6 @@ Qwen3-VL interleaves the axes, and adds features from inside its encoder after t
 """
 
 from collections.abc import Mapping
-from functools import partial
 from typing import Any
 
 import torch
@@ -14,7 +13,7 @@ from baton.kernels.rope import pair_axes
 from baton.models import families
 from baton.models.config import Config
 from baton.models.decoder import DecoderConfig
-from baton.models.media import Encoder, MediaConfig, encoder_values, language_config
+from baton.models.media import Encoder, EncoderConfig, MediaConfig, encoder_values, language_config, shaped
 from baton.proto.media_pb2 import MEDIA_KIND_IMAGE
 
 # Memory is planned for an image this large, which is also where the published preprocessors stop.
@@ -22,7 +21,7 @@ MAX_IMAGE_TOKENS = 16384
 
 
 def qwen2_5_vl(config: Config) -> MediaConfig:
-    new_encoder = partial(GridEncoder, "qwen2_5_vl_vision", encoder_values(config, "vision_config"))
+    encoder = EncoderConfig(GridEncoder, "qwen2_5_vl_vision", encoder_values(config, "vision_config"))
     text = language_config(config).with_defaults(
         vocab_size=152064,
         hidden_size=8192,
@@ -36,7 +35,7 @@ def qwen2_5_vl(config: Config) -> MediaConfig:
     )
     decoder = families.qwen2(_on_one_axis(text))
     axes = _read_axes(text, decoder, [16, 24, 24], interleaved=False)
-    return MediaConfig(**vars(decoder), new_encoder=new_encoder, pair_axes=axes)
+    return MediaConfig(**vars(decoder), encoder=encoder, pair_axes=axes)
 
 
 def qwen3_vl(config: Config) -> MediaConfig:
@@ -47,8 +46,8 @@ def qwen3_vl(config: Config) -> MediaConfig:
     deep = vision.get("deepstack_visual_indexes", [8, 16, 24])
     if not isinstance(deep, list) or len(deep) >= decoder.layers:
         raise config.refusal("vision_config", "its deepstack_visual_indexes must be fewer than the decoder's layers")
-    new_encoder = partial(GridEncoder, "qwen3_vl_vision", vision)
-    return MediaConfig(**vars(decoder), new_encoder=new_encoder, pair_axes=axes, deep_layers=len(deep))
+    encoder = EncoderConfig(GridEncoder, "qwen3_vl_vision", vision)
+    return MediaConfig(**vars(decoder), encoder=encoder, pair_axes=axes, deep_layers=len(deep))
 
 
 def _on_one_axis(text: Config) -> Config:
@@ -80,23 +79,26 @@ class GridEncoder(Encoder):
             from transformers.models.qwen2_5_vl.modeling_qwen2_5_vl import (
                 Qwen2_5_VisionTransformerPretrainedModel as visual,
             )
-        self._vision = visual.config_class(**vision)
-        return {"visual": visual(self._vision)}
+        self.config = visual.config_class(**vision)
+        return {"visual": visual(self.config)}
 
     def encode(self, inputs: Mapping[str, Tensor], run: int) -> Tensor:
-        patch, merge = self._vision.patch_size, self._vision.spatial_merge_size
-        rows, columns = (pixels // (patch * merge) for pixels in inputs["pixels"].shape[1:3])
+        patch, merge = self.config.patch_size, self.config.spatial_merge_size
+        height, width = shaped(inputs, "pixels", 1, None, None, 3).shape[1:3]
+        (rows, rows_left), (columns, columns_left) = divmod(height, patch * merge), divmod(width, patch * merge)
+        if rows_left or columns_left:
+            raise ValueError(f"it is {width}x{height}, and the model takes multiples of {patch * merge}")
         if rows * columns > MAX_IMAGE_TOKENS:
             raise ValueError(f"it has {rows * columns} tokens, and the limit is {MAX_IMAGE_TOKENS}")
         # A token's patches lie together. A still image is a clip whose frames are all the same.
         patches = self.normalised(inputs, run).view(rows, merge, patch, columns, merge, patch, -1)
         patches = patches.permute(0, 3, 1, 4, 6, 2, 5).flatten(0, 3)  # [patches, channels, patch, patch]
-        frames = torch.stack([patches] * self._vision.temporal_patch_size, dim=2).flatten(1)
+        frames = torch.stack([patches] * self.config.temporal_patch_size, dim=2).flatten(1)
         grid = torch.tensor([[1, rows * merge, columns * merge]], device=self.device)
         output = self.modules.visual(frames, grid_thw=grid)
         return torch.cat([output.pooler_output, *output.get("deepstack_features", ())], dim=1)
 
     def activations(self, context_length: int) -> int:
-        vision = self._vision
+        vision = self.config
         patches = min(context_length, MAX_IMAGE_TOKENS) * vision.spatial_merge_size**2
         return patches * (3 * vision.intermediate_size + 16 * vision.hidden_size)
