@@ -15,6 +15,7 @@ from baton.engine.core.media import Encoders, NoEncoders
 from baton.engine.core.plan import Runner
 from baton.engine.embedding import EMBEDDINGS, PoolingOnly
 from baton.engine.encoder import EncoderRunner, check_encoder_flags
+from baton.engine.expert_record import ExpertRecord, expert_layers
 from baton.engine.graphs import MIXED_ROW_MULTIPLE
 from baton.engine.lending import GpuLoan
 from baton.engine.media import Wake, open_encoders
@@ -42,6 +43,7 @@ from baton.engine.share import AllocatePool, Share, as_start_error, load_share, 
 from baton.engine.updates.live import LiveWeights
 from baton.kernels.fp8 import FP8
 from baton.models.bert import Bert, BertConfig
+from baton.models.experts import ExpertsConfig
 from baton.models.places import Place
 from baton.models.registry import Architecture, Model, is_encoder, read_encoder
 from baton.models.shard import WHOLE, Shard
@@ -89,6 +91,8 @@ class LoadedModel:
     loan: GpuLoan | None = None
     # With --enable-lora. It starts empty.
     adapters: Adapters | None = None
+    # Of a mixture of experts.
+    experts: ExpertRecord | None = None
     # Of images and audio.
     open_encoders: Callable[[Wake], Encoders] = lambda _: NoEncoders()
 
@@ -130,6 +134,9 @@ def runner_of(settings: Settings, share: Share, progress: Progress, stage: Model
         weights=_live_weights(settings, weights, share.places, architecture),
         page_shape=share.page_shape,
         adapters=share.adapters,
+        experts=ExpertRecord(expert_layers(share.model), weights.shard, runner.on_step_thread)
+        if isinstance(architecture, ExpertsConfig)
+        else None,
         open_encoders=partial(open_encoders, share.encoder, share.axes is not None, settings.page_size, share.threads),
         loan=share.loan(runner) if isinstance(runner, GpuRunner) else None,
         on_step_thread=runner.on_step_thread,

@@ -13,6 +13,7 @@ from baton.cluster.settings import Settings
 from baton.engine.adapters import Adapters, adapter_layout
 from baton.engine.attention_choice import attention_libraries, chosen_backends
 from baton.engine.device import pick_device, pick_dtype
+from baton.engine.expert_record import COUNTS_CALL, answer_counts, expert_layers
 from baton.engine.graphs import MOST_MIXED_ROWS
 from baton.engine.lending import GpuLoan, Graphs
 from baton.engine.media_axes import StepAxes, step_axes
@@ -88,7 +89,7 @@ class Share:
 
     def answer(self, data: bytes) -> bytes:
         """To what rank 0 sent with `Peers.call`."""
-        return spread.answer(self.weights, data)
+        return answer_counts(expert_layers(self.model)) if data == COUNTS_CALL else spread.answer(self.weights, data)
 
 
 @contextmanager

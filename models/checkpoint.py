@@ -17,6 +17,7 @@ from baton.models.cuts import Cut
 from baton.models.places import scale_of
 from baton.models.quantisation import LEAST_BLOCK
 from baton.models.shard import WHOLE, Shard
+from baton.models.stacked import UnstackedFile
 from baton.models.weights import FP8_BLOCKS, Rename, Shapes, Weights, is_projection, listed
 
 _FILE, _INDEX = "model.safetensors", "model.safetensors.index.json"
@@ -32,7 +33,7 @@ class Checkpoint:
         self._stored_names: dict[str, str] = {}
         for path in weight_files(folder):
             try:
-                file = safe_open(path, framework="pt")
+                file = UnstackedFile(safe_open(path, framework="pt"))
             except FileNotFoundError as error:
                 raise ModelError(f"{path} is missing, though {_INDEX} lists it") from error
             except (OSError, SafetensorError) as error:

@@ -42,6 +42,13 @@ class Config:
         """Fills absent keys only. A null stays, since it may mean something else, such as no window."""
         return Config(defaults | dict(self.values), self.unread_overrides)
 
+    def section(self, key: str) -> "Config":
+        """A nested config, such as that of a language model. Overrides that nothing has read yet go into it."""
+        if not isinstance(values := self.get(key), dict):
+            raise self.refusal(key, "it must be an object")
+        overrides = {name: self.values[name] for name in self.unread_overrides}
+        return Config(_split_rope(values) | overrides, self.unread_overrides)
+
     def get(self, key: str, default: Any = None) -> Any:
         self.unread_overrides.discard(key)
         value = self.values.get(key)

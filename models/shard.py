@@ -109,7 +109,9 @@ class Shard:
 
     def part_of_expert(self, total: int, of: str) -> range:
         parts = self.ranks_per_expert
-        return _part(total, of, self.tp_rank % parts, parts, "--tp-size / --ep-size =")
+        return _part(
+            total, of, self.tp_rank % parts, parts, "--tp-size / --ep-size =" if self.ep_size > 1 else "--tp-size"
+        )
 
     def joined(self, own: Tensor, blocks: int = 1) -> Tensor:
         """The stage's ranks' columns, in the whole model's order. Each rank has its part of `blocks` side by side."""

@@ -3,7 +3,6 @@
 import os
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
-from dataclasses import asdict
 from io import BufferedReader
 from pathlib import Path
 from typing import Any
@@ -29,7 +28,7 @@ def check_config(folder: Path, architecture: Any, overrides: Mapping[str, Any], 
     theirs: Any = read_encoder(config) if is_encoder(config) else read_architecture(config, is_embedding)
     if type(theirs) is not type(architecture):
         raise ModelError(f"{folder} holds another model: its model_type is {config.get('model_type')!r}")
-    for key, ours in asdict(architecture).items():
+    for key, ours in vars(architecture).items():
         if key not in _MAY_DIFFER and (value := getattr(theirs, key)) != ours:
             if key == "windows" and len(value) != len(ours):
                 key, value, ours = "num_hidden_layers", len(value), len(ours)

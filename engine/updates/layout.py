@@ -11,6 +11,7 @@ import torch
 from baton.kernels.fp8 import FP8
 from baton.models.config import ModelError
 from baton.models.places import Place, scale_of
+from baton.models.stacked import unstacked
 from baton.models.weights import Rename, listed
 
 FLOATS = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
@@ -32,6 +33,10 @@ class Spec(NamedTuple):
     @property
     def size_bytes(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
+
+    def parts(self) -> list["Spec"]:
+        """Itself, or the matrices of a stack of experts, in the order of their bytes."""
+        return [Spec(name, self.dtype, shape) for name, shape in unstacked(self.name, self.shape).items()]
 
 
 def read_spec(name: str, dtype: str, shape: Iterable[int]) -> Spec:

@@ -97,7 +97,8 @@ class Staging:
         self._lock = lock
         self._on_device = on_device
         self._row_sums = RowSums()
-        self.matched = self._layout.match(specs)
+        specs = list(specs)
+        self.matched = self._layout.match(part for spec in specs for part in spec.parts())
         self._own_names = {spec.name: name for name, spec in self.matched.items()}
         self._tensors: dict[str, Tensor] = {}
         self._marks: dict[str, bytes] = {}
@@ -105,10 +106,10 @@ class Staging:
         self._needed_bytes = 0 if on_device else sum(self._layout.places[name].size_bytes for name in names)
         # On a CPU, a matrix that was packed into half the bytes may need them all afterwards.
         self._growth_bytes = self._needed_bytes // 2 if bench.device.type == "cpu" else 0
-        self._check_room(max(spec.size_bytes for spec in self.matched.values()))
+        self._check_room(max(spec.size_bytes for spec in specs if self.wants(spec)))
 
     def wants(self, spec: Spec) -> bool:
-        return spec.name in self._own_names
+        return spec.parts()[0].name in self._own_names
 
     def buffer(self, spec: Spec) -> Tensor:
         """Bytes to receive a tensor into. Other nodes may be filling this host too, so its room is checked again."""
@@ -117,6 +118,11 @@ class Staging:
 
     def add(self, spec: Spec, data: Tensor) -> None:
         """Takes over a tensor's bytes."""
+        parts = spec.parts()
+        for part, own_data in zip(parts, data.view(len(parts), -1), strict=True):
+            self._add(part, own_data)
+
+    def _add(self, spec: Spec, data: Tensor) -> None:
         own_name = self._own_names[spec.name]
         name = self._layout.tied.get(own_name, own_name)
         tensor = data.view(spec.dtype).view(spec.shape)

@@ -4,6 +4,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from types import SimpleNamespace
+from unittest.mock import patch
 
 import torch
 
@@ -69,7 +70,9 @@ class ThreadRanks:
             leader.adapters.tell = lambda change: [share.adapters.hear(change) for share in followers]
             self.prepares = [share.adapters.prepare for share in self.shares]
             leader.adapters.prepare = self.prepare
-        self.loaded = runner_of(settings, leader, lambda _: None, self)
+        no_graphs = SimpleNamespace(covers=lambda plan: False)  # a capture would not see the threads' work
+        with patch("baton.engine.runner.StepGraphs", return_value=no_graphs):
+            self.loaded = runner_of(settings, leader, lambda _: None, self)
 
     def prepare(self, spans):
         steps = [prepare(spans) for prepare in self.prepares]
