@@ -81,10 +81,11 @@ class StepGraphs:
         return not plan.mixed or (
             len(plan.token_ids) <= max(self._sizes[True], default=0)
             and sum(span.end - span.start > 1 for span in plan.spans) <= MOST_PADDED_CHUNKS
+            and self._builder.suits_graphs(plan.spans)
         )
 
-    def replay(self, plan: Plan) -> torch.Tensor:
-        """The hidden states of the rows that sample. The next replay may overwrite them."""
+    def replay(self, plan: Plan, every_row: bool = False) -> torch.Tensor:
+        """The hidden states of the rows that sample, or of all. The next replay may overwrite them."""
         sizes = self._sizes[plan.mixed]
         size = sizes[bisect_left(sizes, len(plan.token_ids))]
         rows = plan.sampling_rows() if plan.mixed else array("i")
@@ -93,7 +94,9 @@ class StepGraphs:
             self._adapters.prepare(plan.spans, size).page_in()
         graph, hidden = self._graphs[size, plan.mixed, plan.adapted]
         graph.replay()
-        return hidden.index_select(0, batch.extra[size : size + len(rows)]) if plan.mixed else hidden[: len(plan.spans)]
+        if every_row or not plan.mixed:
+            return hidden[: len(plan.token_ids)]
+        return hidden.index_select(0, batch.extra[size : size + len(rows)])
 
     def _padded(
         self, spans: Sequence[Span], token_ids: "array[int]", rows: "array[int]", size: int, mixed: bool

@@ -49,7 +49,7 @@ class Readouts:
         """Starts the copies to the host. `hidden` has the rows that sample. Call the result once the step has run."""
         states = torch.empty(0)
         if plan.hidden_rows:
-            states = _to_host(hidden.index_select(0, _indices(plan.hidden_rows, hidden)).float())
+            states = _to_host(hidden.index_select(0, indices(plan.hidden_rows, hidden)).float())
         prompts = {span.sequence: self._send_prompt(span) for _, span in plan.readings if span.samples}
 
         def finish(samples: list[Sampled]) -> list[Sampled]:
@@ -67,7 +67,7 @@ class Readouts:
         # A row predicts the token after its own.
         first, end = max(start + 1, asked.logprobs_from), min(start + 1 + len(rows), sequence.prompt_length)
         if asked.logprobs_from and first < end:
-            targets = _indices(sequence.tokens[first:end], rows)
+            targets = indices(sequence.tokens[first:end], rows)
             logits = self._head(rows[first - 1 - start : end - 1 - start])
             gathered.scores.append(self._sampler.score(logits, targets, sequence.sampling))
         if asked.hidden_states:
@@ -92,7 +92,7 @@ class Readouts:
         return {name: _to_host(part) for name, part in parts.items()}
 
 
-def _indices(values: Collection[int], beside: Tensor) -> Tensor:
+def indices(values: Collection[int], beside: Tensor) -> Tensor:
     """Through pinned memory, or the host would wait for the step."""
     return torch.tensor(values, dtype=torch.int32, pin_memory=beside.is_cuda).to(beside.device, non_blocking=True)
 

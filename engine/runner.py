@@ -13,12 +13,14 @@ from torch import Tensor
 
 from baton.engine.adapters import Adapters, StepAdapters
 from baton.engine.core.adapter_slots import BLANK
+from baton.engine.core.drafter import Order
 from baton.engine.core.plan import Plan, Sampled, Span
 from baton.engine.core.sequence import Sequence
 from baton.engine.graphs import StepGraphs
 from baton.engine.media_axes import StepAxes
-from baton.engine.readout import Finish, Readouts
+from baton.engine.readout import Finish, Readouts, indices
 from baton.engine.sampler import Sampler
+from baton.engine.speculation.shadows import Shadow
 from baton.engine.stream_watcher import StreamWatcher
 from baton.engine.tensor_dump import TensorDump
 from baton.kernels.attention_work import MOST_PADDED_CHUNKS
@@ -59,6 +61,8 @@ class Stepper:
         self.dump: TensorDump | None = None
         # For a model with several rotary axes. Set it before graphs are captured.
         self.axes: StepAxes | None = None
+        # A drafter that is a model. Likewise.
+        self.shadow: Shadow | None = None
         self._readouts = Readouts(self.head, sampler)
         # The tokens that the previous step sampled, at an address that graphs can keep.
         self._previous = torch.zeros(max_rows, dtype=torch.int32, device=pool.device)
@@ -84,14 +88,13 @@ class Stepper:
         given: Iterable[tuple[int, Tensor]] = (),
     ) -> Tensor:
         """`stored` hears how many layers' KV writes have been queued, after each layer."""
-        ids = batch.extra[: len(batch.positions)]
-        ids = torch.where(ids < 0, self._previous.index_select(0, ~ids.clamp(max=-1)), ids)
+        ids = self._resolved(batch.extra[: len(batch.positions)])
         if self.axes:
             batch = replace(batch, axes=self.axes.of_rows(len(batch.positions)))
-        tap = self.dump.add if self.dump and self.dump.active else None
-        if tap:
-            tap("input_ids", ids)
-            tap("positions", batch.positions)
+        if self.dump and self.dump.active:
+            self.dump.add("input_ids", ids)
+            self.dump.add("positions", batch.positions)
+        tap = self._tap if self.dumping or (self.shadow and self.shadow.tap) else None
         after_layer = (lambda layer: stored(layer + 1)) if stored else None
         if batch.lora and rows is not None:  # the tiles name the batch's rows, in the last layer too
             return self.model.forward(ids, batch, self.pool, after_layer, None, given, tap).index_select(0, rows)
@@ -109,15 +112,26 @@ class Stepper:
             self.axes.write(plan.spans)
         on_host = [(row, _embeddings(span)) for row, span in plan.embedded if span.sequence.input_embeds] + plan.encoded
         given = [(row, embeddings.to(self.pool.device, non_blocking=True)) for row, embeddings in on_host]
-        if not (plan.readings or self.dumping):
+        if not (plan.readings or self.dumping or self.shadow):
             return self.conclude(plan, self.hidden(batch, rows, stored, given))
         hidden = self.hidden(batch, None, stored, given)
+        if self.shadow:
+            self.shadow.follow(plan, self._resolved(batch.extra[: len(hidden)]), hidden)
+            if stored:
+                stored(len(self.pool))
         if self.dump and self.dump.active:
             self.dump.add("model.norm", hidden)
             self.dump.write(plan)
         if plan.readings:
             self._readouts.read_prompts(plan, hidden)
         return self.conclude(plan, hidden.index_select(0, rows))
+
+    def shadowed(self, plan: Plan, hidden: Tensor) -> Tensor:
+        """Lets the drafter follow a step that a graph computed. Of all its rows, returns those that sample."""
+        assert self.shadow
+        sent = indices(plan.token_ids + plan.sampling_rows(), hidden)
+        self.shadow.follow(plan, self._resolved(sent[: len(hidden)]), hidden)
+        return hidden.index_select(0, sent[len(hidden) :])
 
     def conclude(self, plan: Plan, hidden: Tensor) -> Forward:
         """`hidden` has the rows that sample."""
@@ -134,6 +148,15 @@ class Stepper:
         self._previous[: len(spans)].copy_(step.tokens)
         finish = forward.finish
         return step.wait if finish is None else lambda: finish(step.wait())
+
+    def _resolved(self, ids: Tensor) -> Tensor:
+        return torch.where(ids < 0, self._previous.index_select(0, ~ids.clamp(max=-1)), ids)
+
+    def _tap(self, name: str, output: Tensor) -> None:
+        if self.dump and self.dump.active:
+            self.dump.add(name, output)
+        if self.shadow and self.shadow.tap:
+            self.shadow.tap(name, output)
 
 
 def _embeddings(span: Span) -> Tensor:
@@ -158,6 +181,8 @@ class GpuRunner:
     def drop_graphs(self) -> None:
         """No step may run until `restore_graphs`."""
         self._graphs = self._forward = None
+        if self._stepper.shadow:
+            self._stepper.shadow.drop_graphs()
 
     def restore_graphs(self) -> None:
         """For where the weights and the pool are now. It leaves the pool's pages as they were."""
@@ -175,11 +200,14 @@ class GpuRunner:
         stepper, context_length, max_tokens = self._stepper, self._context_length, self._max_tokens
         with torch.inference_mode():
             self._graphs = StepGraphs(stepper.hidden, stepper.builder, stepper.max_rows, max_tokens, stepper.adapters)
+            if stepper.shadow:
+                stepper.shadow.capture_graphs()
         torch.cuda.empty_cache()  # what the capture's stream cached is of no use to this one
         stepper.sampler.warm_up(stepper.builder.dtype)
         for plan in warm_up_plans(context_length, max_tokens, stepper.max_rows, stepper.adapters is not None):
             self.forward(plan)
             self.sample(plan)()
+        _warm_up_shadow(stepper, _halvings(stepper.max_rows))
 
     @torch.inference_mode()
     def _warm_up_head(self) -> None:
@@ -196,7 +224,10 @@ class GpuRunner:
         if self._graphs.covers(plan) and not self._stepper.dumping:
             if self._stepper.axes:
                 self._stepper.axes.write(plan.spans)
-            hidden = self._graphs.replay(plan)
+            if self._stepper.shadow:
+                hidden = self._stepper.shadowed(plan, self._graphs.replay(plan, every_row=True))
+            else:
+                hidden = self._graphs.replay(plan)
             if stored:
                 stored(len(self._stepper.pool))
             self._forward = self._stepper.conclude(plan, hidden)
@@ -224,6 +255,7 @@ class CpuRunner:
         plan = _blank_plan([(0, 1)], adapted=stepper.adapters is not None)
         self.forward(plan)
         self.sample(plan)()
+        self.on_step_thread(lambda: _warm_up_shadow(stepper, [1]))
 
     def forward(self, plan: Plan) -> None:
         batch, adapters = self._stepper.pack(plan), self._stepper.pack_adapters(plan)
@@ -255,6 +287,14 @@ def warm_up_plans(context_length: int, max_tokens: int, max_rows: int, adapters:
     yield _blank_plan([decode], samples=False)
     if min(max_rows, max_tokens // 2) > MOST_PADDED_CHUNKS:  # small, and yet no graph covers it
         yield _blank_plan([(0, 2)] * (MOST_PADDED_CHUNKS + 1))
+
+
+def _warm_up_shadow(stepper: Stepper, row_counts: list[int]) -> None:
+    if stepper.shadow:
+        sequence = Sequence(Job(tokens=[0], prompt_length=1), now=0)
+        sequence.pages.append(0)
+        for rows in row_counts:
+            stepper.shadow.draft([Order(sequence, 1)] * rows, stepper.sampler)
 
 
 def _halvings(size: int) -> list[int]:

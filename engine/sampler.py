@@ -163,6 +163,13 @@ class Sampler:
         picked = sample(logits, rows, pairs, step.extras if step else NO_EXTRAS)
         return SampledStep(*picked, rows, step, urgent=bool(spans and spans[-1].sequence.drafts))
 
+    def guess(self, logits: Tensor, spans: list[Span]) -> Tensor:
+        """A drafter's tokens, on the device. They get the noise that `sample` will use, so they often equal its."""
+        records = ((self._known.get(span.sequence) or self._learn(span.sequence))[0] for span in spans)
+        rows = np.frombuffer(bytearray().join(records), ROW)
+        rows["position"], rows["logprobs"] = [span.end for span in spans], 0
+        return sample(logits, rows, np.empty((0, 2), np.int32))[0]
+
     def score(self, logits: Tensor, targets: Tensor, sampling: Sampling) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         """For each row: its target's logprob, the top tokens, their logprobs and the listed tokens' logprobs."""
         rows = np.zeros(len(logits), ROW)

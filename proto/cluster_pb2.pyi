@@ -223,7 +223,7 @@ class Capacity(_message.Message):
     def __init__(self, fingerprint: _Optional[_Union[Fingerprint, _Mapping]] = ..., bootstrap_address: _Optional[str] = ..., vocab_size: _Optional[int] = ..., context_length: _Optional[int] = ..., kv_tokens: _Optional[int] = ..., max_running_requests: _Optional[int] = ..., ranks: _Optional[int] = ..., computes_prompts: _Optional[bool] = ..., device: _Optional[str] = ..., weight_bytes: _Optional[int] = ..., kv_bytes_per_token: _Optional[int] = ..., hidden_size: _Optional[int] = ..., logit_processors: _Optional[_Iterable[str]] = ..., computes_when_faster: _Optional[bool] = ..., chunk_tokens: _Optional[int] = ..., itl_target_s: _Optional[float] = ..., kv_host_tokens: _Optional[int] = ..., shares_prefixes: _Optional[bool] = ..., max_adapters: _Optional[int] = ..., adapter_slots: _Optional[int] = ..., data_parallel_rank: _Optional[int] = ...) -> None: ...
 
 class Fingerprint(_message.Message):
-    __slots__ = ("model", "overrides", "weights", "dtype", "page_size", "kv_layout", "deterministic")
+    __slots__ = ("model", "overrides", "weights", "dtype", "page_size", "kv_layout", "deterministic", "drafter")
     MODEL_FIELD_NUMBER: _ClassVar[int]
     OVERRIDES_FIELD_NUMBER: _ClassVar[int]
     WEIGHTS_FIELD_NUMBER: _ClassVar[int]
@@ -231,6 +231,7 @@ class Fingerprint(_message.Message):
     PAGE_SIZE_FIELD_NUMBER: _ClassVar[int]
     KV_LAYOUT_FIELD_NUMBER: _ClassVar[int]
     DETERMINISTIC_FIELD_NUMBER: _ClassVar[int]
+    DRAFTER_FIELD_NUMBER: _ClassVar[int]
     model: str
     overrides: str
     weights: str
@@ -238,7 +239,8 @@ class Fingerprint(_message.Message):
     page_size: int
     kv_layout: str
     deterministic: str
-    def __init__(self, model: _Optional[str] = ..., overrides: _Optional[str] = ..., weights: _Optional[str] = ..., dtype: _Optional[str] = ..., page_size: _Optional[int] = ..., kv_layout: _Optional[str] = ..., deterministic: _Optional[str] = ...) -> None: ...
+    drafter: str
+    def __init__(self, model: _Optional[str] = ..., overrides: _Optional[str] = ..., weights: _Optional[str] = ..., dtype: _Optional[str] = ..., page_size: _Optional[int] = ..., kv_layout: _Optional[str] = ..., deterministic: _Optional[str] = ..., drafter: _Optional[str] = ...) -> None: ...
 
 class Load(_message.Message):
     __slots__ = ("running", "waiting", "queued_tokens", "kv_pages", "prompt_tokens_computed", "kv_tokens_received", "retractions", "draft_tokens_accepted", "tokens_generated", "streams", "stream_tokens", "costs", "busy_s", "tiers", "prompts_computed", "adapters_paged_in", "draft_tokens")

@@ -31,7 +31,7 @@ TIMED_CALLS = 5
 TIMED_STEPS = 512
 
 
-class _Prospect(NamedTuple):
+class Prospect(NamedTuple):
     sequence: Sequence
     grade: int
     rate: float
@@ -68,14 +68,14 @@ class Speculator:
         if in_flight.mixed or in_flight.number < self._looks_at:
             return False
         self._looks_at = in_flight.number + len(in_flight.spans) // LOOKS_PER_STEP
-        return bool(self._choose(in_flight))
+        return bool(self.choose(in_flight))
 
     def extend(self, plan: Plan, pool: PagePool, spare_pages: int) -> None:
         """Drafts take no page of the pool's last `spare_pages`."""
         if not plan.spans or plan.mixed or min(plan.token_ids) < 0:
             return
         orders, grades = [], []
-        for prospect, count in self._choose(plan):
+        for prospect, count in self.choose(plan):
             sequence = prospect.sequence
             length, pages = len(sequence.tokens), sequence.pages
             while len(pages) * pool.page_size < length + count and pool.available > spare_pages:
@@ -113,7 +113,7 @@ class Speculator:
         sequence.drafts = []
         return samples
 
-    def _prospects(self, plan: Plan) -> list[_Prospect]:
+    def prospects(self, plan: Plan) -> list[Prospect]:
         """Best first."""
         prospects = []
         for span in plan.spans:
@@ -121,13 +121,13 @@ class Speculator:
             most = sequence.target_length - 1 - sequence.length
             is_replying = sequence.status is Status.RUNNING and span.start >= sequence.prompt_length
             if most > 0 and is_replying and (grade := self._drafter.grade(sequence)):
-                prospects.append(_Prospect(sequence, grade, self._acceptance.rate(sequence, grade, plan.number), most))
+                prospects.append(Prospect(sequence, grade, self._acceptance.rate(sequence, grade, plan.number), most))
         return sorted(prospects, key=lambda prospect: -prospect.rate)
 
-    def _choose(self, plan: Plan) -> list[tuple[_Prospect, int]]:
+    def choose(self, plan: Plan) -> list[tuple[Prospect, int]]:
         """The counts of drafts that give a step like this the most tokens a second. Empty if that is with none."""
         rows = len(plan.spans)
-        if rows >= self._most_rows or not (prospects := self._prospects(plan)):
+        if rows >= self._most_rows or not (prospects := self.prospects(plan)):
             return []
         if plan.number > self._drafted_at + TIMED_STEPS:
             self._rounds_s.clear()

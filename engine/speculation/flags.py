@@ -1,0 +1,21 @@
+"""The flags of speculation that cannot work, as far as that shows without a model."""
+
+from baton.cluster.errors import StartError
+from baton.cluster.settings import Settings
+
+
+def check_speculation_flags(settings: Settings) -> None:
+    algorithm, has_path = settings.speculative_algorithm, settings.speculative_draft_model_path is not None
+    chosen = f"--speculative-algorithm {algorithm}"
+    if has_path != (algorithm in ("draft", "eagle")):
+        raise StartError(f"{chosen} {'takes no' if has_path else 'needs a'} --speculative-draft-model-path")
+    if algorithm == "none":
+        if settings.speculative_num_draft_tokens != Settings.speculative_num_draft_tokens:
+            raise StartError("--speculative-num-draft-tokens does nothing without --speculative-algorithm")
+        return
+    if settings.is_embedding:
+        raise StartError(f"cannot use {chosen} with --is-embedding, which generates nothing")
+    if settings.max_running_requests < 2:
+        raise StartError(f"{chosen} needs --max-running-requests 2 or more: it limits a step's rows, drafts included")
+    if algorithm != "ngram" and settings.pp_size > 1:
+        raise StartError(f"cannot use {chosen} with --pp-size {settings.pp_size}; only ngram works with a pipeline")
