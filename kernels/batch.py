@@ -106,6 +106,10 @@ class BatchBuilder:
         planner = LatentPlanner if self._geometry.latent else WorkPlanner
         return planner(self._geometry, self._context_length, gpu.multi_processor_count, shared_bytes)
 
+    def suits_graphs(self, spans: Sequence[Span]) -> bool:
+        """False if their attention is so much faster in a batch with no padding that it pays for the launches."""
+        return not isinstance(self._planner, LatentPlanner) or self._planner.suits_graphs(self._flatten(spans))
+
     def build(self, spans: Sequence[Span], extra: Sequence[int] = (), pad_to: int = 0, mixed: bool = False) -> Batch:
         """Starts the copy on the current stream and returns at once. `extra` (token ids, say) rides along in it.
 

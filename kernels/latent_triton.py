@@ -217,7 +217,12 @@ def attend(
     def options(tile: Tile) -> dict[str, int | None]:
         sizes = {"HEADS": heads, "GROUP": work.plan.group, "NOPE": layer.nope, "ROPE": layer.rope, "RANK": layer.rank}
         tiling = {"QUERIES": tile.queries, "KEYS": tile.keys, "DIMS": dims, "ROPE_DIMS": padded(layer.rope)}
-        launch = {"num_warps": tile.warps, "num_stages": tile.stages, "maxnreg": tile.registers, "enable_fp_fusion": False}
+        launch = {
+            "num_warps": tile.warps,
+            "num_stages": tile.stages,
+            "maxnreg": tile.registers,
+            "enable_fp_fusion": False,
+        }
         return {"PAGE": geometry.page_size, **sizes, **tiling, **launch}
 
     if plan.blocks:

@@ -11,6 +11,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
+import numpy.typing as npt
 import torch
 
 from baton.kernels.attention_work import (
@@ -33,6 +34,8 @@ FOLD_WORDS = 3
 LEAST_LONG_TOKENS = 256
 # Bounds the copy of the latents that a step expands. Further chunks attend to them in place.
 MOST_LONG_KEYS = 2**18
+# Long chunks' tokens times their keys and heads, past which expanding saves more time than a graph does.
+MOST_GRAPH_SCORES = 2**25
 
 
 class LatentTiles(NamedTuple):
@@ -72,6 +75,8 @@ def choose_tiles(geometry: Geometry, shared_bytes: int) -> LatentTiles:
     if shared_bytes < HOPPER_SHARED_BYTES:
         return LatentTiles(Tile(16, 32, 4, 2), Tile(16, 32, 4, 2), Tile(64, 32, 4, 2))
     narrow, wide, long = Tile(16, 64, 8, 2), Tile(32, 64, 8, 2), Tile(128, 64, 8, 3)
+    if geometry.fp8_cache:  # a tile is widened in registers
+        return LatentTiles(Tile(16, 32, 8, 4), Tile(16, 32, 8, 4), long)
     if geometry.exact:
         return LatentTiles(narrow, narrow, long)
     if geometry.heads > narrow.queries:
@@ -100,9 +105,7 @@ class LatentPlanner(WorkPlanner):
         long_blocks = long_slots = np.zeros(0, np.int32)
         absorbed_rows = graph_tokens or graph_rows
         if not absorbed_rows:
-            long = (spans.ends - spans.starts >= LEAST_LONG_TOKENS) & (not self._geometry.exact)
-            long &= (spans.ends * long).cumsum() <= MOST_LONG_KEYS
-            if long.any():
+            if (long := self._are_long(spans)).any():
                 long_blocks, long_slots = self._long(spans.select(long))
                 spans = spans.select(~long)
             absorbed_rows = int((spans.first_rows + spans.ends - spans.starts).max(initial=0))
@@ -113,6 +116,14 @@ class LatentPlanner(WorkPlanner):
         folds[: len(firsts)] = firsts[:, (0, 8, 4)]
         group = self._geometry.group
         return LatentPlan(plan, group, absorbed_rows, folds.ravel(), self._long_tile, long_blocks, long_slots)
+
+    def suits_graphs(self, spans: Spans) -> bool:
+        long = spans.select(self._are_long(spans))
+        return int((long.ends - long.starts) @ long.ends.astype(np.int64)) * self._geometry.heads <= MOST_GRAPH_SCORES
+
+    def _are_long(self, spans: Spans) -> npt.NDArray[np.bool_]:
+        long = (spans.ends - spans.starts >= LEAST_LONG_TOKENS) & (not self._geometry.exact)
+        return long & ((spans.ends * long).cumsum() <= MOST_LONG_KEYS)
 
     def _long(self, spans: Spans) -> tuple[Ints, Ints]:
         tokens, page_size = self._long_tile.queries, self._geometry.page_size

@@ -68,6 +68,8 @@ class LatentAttention:
         self.q_norm = None if config.query_rank is None else weights.load(f"{own}.q_a_layernorm.weight")
         name, by_head = f"{own}.kv_b_proj.weight", (-1, config.nope + config.value_dim)
         expansion, scales = weights.load_fp8(name) if name in weights.fp8 else (weights.load(name), None)
+        if name in weights.narrow:  # it is small, and stays wide
+            weights.spared_bytes += weights.counted_bytes(name) - expansion.nbytes
         self.layer = LatentLayer(
             expansion=expansion.unflatten(0, by_head),
             scales=None if scales is None else scales.unflatten(0, by_head),

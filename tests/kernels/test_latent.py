@@ -2,6 +2,7 @@ import pytest
 import torch
 
 from baton.kernels import latent_long_triton, latent_work
+from baton.kernels.latent import absorb_and_store, latent_attention
 from tests.kernels.latent_cases import DEEPSEEK, SMALL, Latents
 from tests.kernels.paths import PATHS
 from tests.kernels.sm90 import compile_for_sm90
@@ -41,6 +42,40 @@ def test_padded_batches_fold_many_splits_and_write_no_padding(path):
     for step, pad_to, mixed in ((rows, 4, False), (rows, 8, False), ([(1, 61, 70), rows[1]], 16, True)):
         case.assert_right(case.attend(step, pad_to, mixed), step)
     assert case.cache[0].isnan().all()
+
+
+@pytest.mark.parametrize("path", PATHS)
+def test_a_draft_sees_the_drafts_before_it_in_the_same_step(path):
+    case, drafts = latents(path, [19]), [(0, start, start + 1) for start in range(14, 19)]
+    case.store([(0, 0, 14)])
+    case.assert_right(case.attend(drafts, pad_to=8), drafts)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("rows", [4, 8])
+def test_a_graph_captured_empty_replays_any_rows(rows):
+    case, graph = filled("cuda", [3000, 70]), torch.cuda.CUDAGraph()
+    inputs, batch = case.projected[0][:rows].clone(), case.builder.build([], pad_to=rows)
+
+    def attend():
+        queries = absorb_and_store(*case.parts(inputs), case.layer, case.cache, batch)
+        return latent_attention(queries, case.layer, case.cache, batch)
+
+    attend()
+    with torch.cuda.graph(graph):
+        result = attend()
+    for step in ([(1, 69, 70)], [(0, 2997, 2998), (0, 2998, 2999), (0, 2999, 3000), (1, 9, 10)]):
+        inputs[: len(step)] = torch.stack([case.projected[sequence][start] for sequence, start, _ in step])
+        case.builder.build(case.spans(step), pad_to=rows)
+        graph.replay()
+        case.assert_right(result, step)
+
+
+def test_only_a_long_chunk_deep_in_its_context_leaves_the_graphs():
+    for exact in (False, True):
+        case = Latents("interpreter", [16384], SMALL, torch.float16, exact=exact)
+        steps = [(0, 0, 1024)], [(0, 16300, 16384)], [(0, 15360, 16384)]
+        assert [case.builder.suits_graphs(case.spans(step)) for step in steps] == [True, True, exact]
 
 
 @pytest.mark.parametrize("path", PATHS[1:])
