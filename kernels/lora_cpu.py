@@ -59,9 +59,10 @@ def _expand(low: Array, rows: Array, b: Array, rank: int, out: Array, column: in
             for vector, total in enumerate((s0, s1, s2, s3)):
                 store(out, at + vector * LANES, total)
     for index in range(len(rows) if whole < width else 0):
+        own = out[rows[index], column:]
         for r in range(rank):
-            for i in range(whole, width):
-                out[rows[index], column + i] += low[index, r] * b[r * width + i]
+            for i in range(whole, width):  # fused as above, so that the width does not change an output's bits
+                own[i] = multiply_add(low[index, r], b[r * width + i], own[i])
 
 
 @parallel
