@@ -39,7 +39,7 @@ CODE = '''def summarise(orders):
     return result
 '''
 PROSE = (
-    "The ferry leaves the north harbour at seven on Monday and reaches the island before nine. Passengers with bicycles "
+    "The ferry leaves the north harbour at seven on Monday and reaches the island before nine. Passengers with bikes "
     "should board first, and leave them on the lower deck. The cafe opens once the ship has passed the lighthouse, and "
     "closes twenty minutes before arrival. In rough weather the captain may take the longer route behind the reef, "
     "which adds half an hour. Tickets for Monday can be changed at the office until the evening before."

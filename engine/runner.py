@@ -63,6 +63,8 @@ class Stepper:
         self.axes: StepAxes | None = None
         # A drafter that is a model. Likewise.
         self.shadow: Shadow | None = None
+        # Whether the last layer computes every row, as it does on the rank that has the drafter.
+        self.keeps_rows = False
         self._readouts = Readouts(self.head, sampler)
         # The tokens that the previous step sampled, at an address that graphs can keep.
         self._previous = torch.zeros(max_rows, dtype=torch.int32, device=pool.device)
@@ -112,7 +114,7 @@ class Stepper:
             self.axes.write(plan.spans)
         on_host = [(row, _embeddings(span)) for row, span in plan.embedded if span.sequence.input_embeds] + plan.encoded
         given = [(row, embeddings.to(self.pool.device, non_blocking=True)) for row, embeddings in on_host]
-        if not (plan.readings or self.dumping or self.shadow):
+        if not (plan.readings or self.dumping or self.shadow or self.keeps_rows):
             return self.conclude(plan, self.hidden(batch, rows, stored, given))
         hidden = self.hidden(batch, None, stored, given)
         if self.shadow:

@@ -177,7 +177,7 @@ class Proof(_message.Message):
     def __init__(self, nonce: _Optional[bytes] = ..., mac: _Optional[bytes] = ...) -> None: ...
 
 class Capacity(_message.Message):
-    __slots__ = ("fingerprint", "bootstrap_address", "vocab_size", "context_length", "kv_tokens", "max_running_requests", "ranks", "computes_prompts", "device", "weight_bytes", "kv_bytes_per_token", "hidden_size", "logit_processors", "computes_when_faster", "chunk_tokens", "itl_target_s", "kv_host_tokens", "shares_prefixes", "max_adapters", "adapter_slots", "data_parallel_rank")
+    __slots__ = ("fingerprint", "bootstrap_address", "vocab_size", "context_length", "kv_tokens", "max_running_requests", "ranks", "computes_prompts", "device", "weight_bytes", "kv_bytes_per_token", "hidden_size", "logit_processors", "computes_when_faster", "chunk_tokens", "itl_target_s", "kv_host_tokens", "shares_prefixes", "max_adapters", "adapter_slots", "data_parallel_rank", "speculative_algorithm")
     FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
     BOOTSTRAP_ADDRESS_FIELD_NUMBER: _ClassVar[int]
     VOCAB_SIZE_FIELD_NUMBER: _ClassVar[int]
@@ -199,6 +199,7 @@ class Capacity(_message.Message):
     MAX_ADAPTERS_FIELD_NUMBER: _ClassVar[int]
     ADAPTER_SLOTS_FIELD_NUMBER: _ClassVar[int]
     DATA_PARALLEL_RANK_FIELD_NUMBER: _ClassVar[int]
+    SPECULATIVE_ALGORITHM_FIELD_NUMBER: _ClassVar[int]
     fingerprint: Fingerprint
     bootstrap_address: str
     vocab_size: int
@@ -220,7 +221,8 @@ class Capacity(_message.Message):
     max_adapters: int
     adapter_slots: int
     data_parallel_rank: int
-    def __init__(self, fingerprint: _Optional[_Union[Fingerprint, _Mapping]] = ..., bootstrap_address: _Optional[str] = ..., vocab_size: _Optional[int] = ..., context_length: _Optional[int] = ..., kv_tokens: _Optional[int] = ..., max_running_requests: _Optional[int] = ..., ranks: _Optional[int] = ..., computes_prompts: _Optional[bool] = ..., device: _Optional[str] = ..., weight_bytes: _Optional[int] = ..., kv_bytes_per_token: _Optional[int] = ..., hidden_size: _Optional[int] = ..., logit_processors: _Optional[_Iterable[str]] = ..., computes_when_faster: _Optional[bool] = ..., chunk_tokens: _Optional[int] = ..., itl_target_s: _Optional[float] = ..., kv_host_tokens: _Optional[int] = ..., shares_prefixes: _Optional[bool] = ..., max_adapters: _Optional[int] = ..., adapter_slots: _Optional[int] = ..., data_parallel_rank: _Optional[int] = ...) -> None: ...
+    speculative_algorithm: str
+    def __init__(self, fingerprint: _Optional[_Union[Fingerprint, _Mapping]] = ..., bootstrap_address: _Optional[str] = ..., vocab_size: _Optional[int] = ..., context_length: _Optional[int] = ..., kv_tokens: _Optional[int] = ..., max_running_requests: _Optional[int] = ..., ranks: _Optional[int] = ..., computes_prompts: _Optional[bool] = ..., device: _Optional[str] = ..., weight_bytes: _Optional[int] = ..., kv_bytes_per_token: _Optional[int] = ..., hidden_size: _Optional[int] = ..., logit_processors: _Optional[_Iterable[str]] = ..., computes_when_faster: _Optional[bool] = ..., chunk_tokens: _Optional[int] = ..., itl_target_s: _Optional[float] = ..., kv_host_tokens: _Optional[int] = ..., shares_prefixes: _Optional[bool] = ..., max_adapters: _Optional[int] = ..., adapter_slots: _Optional[int] = ..., data_parallel_rank: _Optional[int] = ..., speculative_algorithm: _Optional[str] = ...) -> None: ...
 
 class Fingerprint(_message.Message):
     __slots__ = ("model", "overrides", "weights", "dtype", "page_size", "kv_layout", "deterministic", "drafter")
