@@ -9,19 +9,25 @@ from baton.proto.media_pb2 import MediaInput, MediaKind
 DATA_URL = re.compile(r"data:[^,]{0,200};\s*base64,", re.IGNORECASE)
 WEB_URL = re.compile(r"https?://", re.IGNORECASE)
 FROM_URL_SAFE = str.maketrans("-_", "+/", " \t\r\n")
+# All but `low` give an image all the detail that the model's processor keeps.
+DETAILS = ("auto", "low", "high", "original")
 
 
-def media_input(kind: MediaKind, source: bytes | str, field: str) -> MediaInput:
+def media_input(kind: MediaKind, source: bytes | str, field: str, detail: str | None = None) -> MediaInput:
     """`source` is the file, or its base64, a `data:` URL or an http or https URL."""
-    if isinstance(source, bytes):
-        return MediaInput(kind=kind, data=source)
-    source = source.strip()
-    if WEB_URL.match(source):
-        return MediaInput(kind=kind, url=source)
+    if detail is not None and detail not in DETAILS:
+        raise RequestError(f"The detail of {field} must be one of {', '.join(DETAILS)}.", field)
+    if isinstance(source, str) and WEB_URL.match(source := source.strip()):
+        return MediaInput(kind=kind, url=source, low_detail=detail == "low")
+    data = source if isinstance(source, bytes) else _decoded(source, field)
+    return MediaInput(kind=kind, data=data, low_detail=detail == "low")
+
+
+def _decoded(source: str, field: str) -> bytes:
     prefix = DATA_URL.match(source)
     digits = source[prefix.end() if prefix else 0 :].translate(FROM_URL_SAFE)
     try:
-        return MediaInput(kind=kind, data=base64.b64decode(digits + "=" * (-len(digits) % 4), validate=True))
+        return base64.b64decode(digits + "=" * (-len(digits) % 4), validate=True)
     except ValueError:
         message = f"{field} must be base64, a base64 data: URL, or an http or https URL. A path is never read."
         raise RequestError(message, field) from None

@@ -167,10 +167,8 @@ def _parts(content: Sequence[Json]) -> dict[str, Any]:
             texts.append(part["text"])
             continue
         (kind, key), held = MEDIA_PARTS[name], part[name]
-        if isinstance(held, Mapping) and held.get("detail") == "low":
-            raise RequestError("detail is not supported as low: the model's processor sizes every image.", "prompt")
-        source = held[key] if isinstance(held, Mapping) else held
-        media.append({"input": media_input(kind, source, name), "after_texts": len(texts)})
+        source, detail = (held[key], held.get("detail")) if isinstance(held, Mapping) else (held, part.get("detail"))
+        media.append({"input": media_input(kind, source, name, detail), "after_texts": len(texts)})
     return {"parts": texts, "media": media}
 
 

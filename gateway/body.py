@@ -11,7 +11,8 @@ from starlette.requests import Request
 
 from baton.cluster.errors import RequestError
 
-MAX_BODY_BYTES = 16 << 20
+# Room for a request's 32 MiB of images or audio, in base64.
+MAX_BODY_BYTES = 48 << 20
 MAX_DEPTH = 64
 MAX_VALUES = 2_000_000
 MAX_STRINGS = 200_000

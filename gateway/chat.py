@@ -16,6 +16,7 @@ from baton.gateway.conversation import (
     set_tools,
 )
 from baton.gateway.fields import Count, Fields, Int64, Name, Neutral, either, json_text
+from baton.gateway.media import refuse_processor_options
 from baton.gateway.openai import OpenAIReply, OpenAIRequest
 from baton.gateway.reply import Call, Json
 from baton.proto import inference_pb2 as pb
@@ -120,6 +121,7 @@ class ChatRequest(OpenAIRequest, kw_only=True):
             set_tools(chat, self.tools or [], self.tool_choice, _unwrap)
         if self.chat_template_kwargs:
             set_template_kwargs(chat, self.chat_template_kwargs)
+        refuse_processor_options(chat, self.mm_processor_kwargs)
         return chat
 
 

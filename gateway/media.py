@@ -4,20 +4,18 @@ from collections.abc import Callable
 from typing import Any, ClassVar
 
 from baton.client.media import media_input
+from baton.cluster.errors import RequestError
 from baton.gateway.fields import Fields, Neutral, convert
 from baton.gateway.reply import Json
+from baton.proto.inference_pb2 import Chat
 from baton.proto.media_pb2 import MEDIA_KIND_AUDIO, MEDIA_KIND_IMAGE, MediaInput, MediaKind
-
-# The model sees every image in all the detail that its processor keeps.
-DETAILS = ("auto", "high", "original")
 
 Source = str | dict[str, Any]
 
 
 class Url(Fields):
     url: str
-
-    unsupported: ClassVar[Neutral] = {"detail": DETAILS}
+    detail: str | None = None
 
 
 class Clip(Fields):
@@ -34,8 +32,9 @@ class Part(Fields):
 
 class ImagePart(Part):
     image_url: Source
+    detail: str | None = None
 
-    unsupported: ClassVar[Neutral] = {"detail": DETAILS, "file_id": (), "modalities": ("image", "multi-images")}
+    unsupported: ClassVar[Neutral] = {"file_id": (), "modalities": ("image", "multi-images")}
 
 
 class AudioUrlPart(Part):
@@ -46,13 +45,22 @@ class AudioPart(Part):
     input_audio: dict[str, Any]
 
 
-def read_source(kind: MediaKind, source: Any, path: str) -> MediaInput:
+def read_source(kind: MediaKind, source: Any, path: str, detail: str | None = None) -> MediaInput:
     source = convert(source, Source, path)
-    return media_input(kind, source if isinstance(source, str) else Url.parse(source, path).url, path)
+    given = Url(url=source) if isinstance(source, str) else Url.parse(source, path)
+    return media_input(kind, given.url, path, given.detail or detail)
+
+
+def refuse_processor_options(chat: Chat, options: Any) -> None:
+    """vLLM's `mm_processor_kwargs` mean nothing to a chat of text."""
+    if options and any(message.media for message in chat.messages):
+        advice = "the model's own processor files decide, and an image's detail may be low"
+        raise RequestError(f"mm_processor_kwargs is not supported: {advice}.", "mm_processor_kwargs")
 
 
 def _image(part: Json, path: str) -> MediaInput:
-    return read_source(MEDIA_KIND_IMAGE, ImagePart.parse(part, path).image_url, f"{path}.image_url")
+    image = ImagePart.parse(part, path)
+    return read_source(MEDIA_KIND_IMAGE, image.image_url, f"{path}.image_url", image.detail)
 
 
 def _audio_url(part: Json, path: str) -> MediaInput:

@@ -2,7 +2,7 @@
 
 from array import array
 from itertools import chain
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any, ClassVar, Literal
 
 from msgspec import Meta
 from msgspec.structs import asdict
@@ -71,6 +71,10 @@ class GenerateRequest(Fields, kw_only=True):
     input_embeds: list[list[float]] | None = None
     image_data: Sources | None = None
     audio_data: Sources | None = None
+    # It only repeats what those two say.
+    modalities: (
+        Annotated[list[Literal["image", "multi-images", "audio"] | None], Meta(max_length=MAX_BATCH_CHOICES)] | None
+    ) = None
     sampling_params: dict[str, Any] | None = None
     stream: bool = False
     rid: Name = ""
@@ -93,7 +97,6 @@ class GenerateRequest(Fields, kw_only=True):
     ignored: ClassVar[frozenset[str]] = frozenset({"log_metrics", "no_logs", "conversation_id", "routing_key"})
     unsupported: ClassVar[Neutral] = {
         "video_data": ([],),
-        "modalities": ([], ["image"], ["multi-images"], ["audio"]),
         "return_routed_experts": (False,),
     }
 

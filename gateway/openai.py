@@ -53,9 +53,10 @@ class ModelRequest(Sampling, kw_only=True):
     custom_logit_processor: Name = ""
     lora_path: Name = ""
     return_token_steps: bool = False
+    mm_processor_kwargs: Any = None
 
     ignored: ClassVar[frozenset[str]] = frozenset(
-        {"user", "metadata", "safety_identifier", "service_tier", "mm_processor_kwargs"}
+        {"user", "metadata", "safety_identifier", "service_tier"}
         | {"prompt_cache_key", "prompt_cache_retention", "prompt_cache_options"}
     )
     unsupported: ClassVar[Neutral] = {

@@ -18,6 +18,7 @@ from baton.gateway.conversation import (
     texts_of,
 )
 from baton.gateway.fields import Fields, Form, Int64, Name, Neutral
+from baton.gateway.media import refuse_processor_options
 from baton.gateway.openai import ModelRequest, ResponseFormat
 from baton.gateway.reply import Call, Json
 from baton.gateway.responses_reply import ResponsesReply
@@ -156,6 +157,7 @@ class ResponsesRequest(ModelRequest, kw_only=True):
         set_tools(chat, self.tools, self.tool_choice, _unwrap)
         if self.chat_template_kwargs:
             set_template_kwargs(chat, self.chat_template_kwargs)
+        refuse_processor_options(chat, self.mm_processor_kwargs)
         return chat
 
     def echoed(self) -> Json:

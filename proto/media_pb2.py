@@ -24,19 +24,19 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17\x62\x61ton/proto/media.proto\x12\x08\x62\x61ton.v1\"X\n\nMediaInput\x12!\n\x04kind\x18\x01 \x01(\x0e\x32\x13.baton.v1.MediaKind\x12\x0e\n\x04\x64\x61ta\x18\x02 \x01(\x0cH\x00\x12\r\n\x03url\x18\x03 \x01(\tH\x00\x42\x08\n\x06source\"\xa2\x01\n\x05Media\x12!\n\x04kind\x18\x01 \x01(\x0e\x32\x13.baton.v1.MediaKind\x12\x0e\n\x06\x64igest\x18\x02 \x01(\x0c\x12!\n\x04runs\x18\x03 \x03(\x0b\x32\x13.baton.v1.Media.Run\x12\x0c\n\x04grid\x18\x04 \x03(\r\x12\x0f\n\x07tensors\x18\x05 \x01(\x0c\x1a$\n\x03Run\x12\r\n\x05start\x18\x01 \x01(\r\x12\x0e\n\x06length\x18\x02 \x01(\r*S\n\tMediaKind\x12\x1a\n\x16MEDIA_KIND_UNSPECIFIED\x10\x00\x12\x14\n\x10MEDIA_KIND_IMAGE\x10\x01\x12\x14\n\x10MEDIA_KIND_AUDIO\x10\x02\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17\x62\x61ton/proto/media.proto\x12\x08\x62\x61ton.v1\"l\n\nMediaInput\x12!\n\x04kind\x18\x01 \x01(\x0e\x32\x13.baton.v1.MediaKind\x12\x0e\n\x04\x64\x61ta\x18\x02 \x01(\x0cH\x00\x12\r\n\x03url\x18\x03 \x01(\tH\x00\x12\x12\n\nlow_detail\x18\x04 \x01(\x08\x42\x08\n\x06source\"\xa2\x01\n\x05Media\x12!\n\x04kind\x18\x01 \x01(\x0e\x32\x13.baton.v1.MediaKind\x12\x0e\n\x06\x64igest\x18\x02 \x01(\x0c\x12!\n\x04runs\x18\x03 \x03(\x0b\x32\x13.baton.v1.Media.Run\x12\x0c\n\x04grid\x18\x04 \x03(\r\x12\x0f\n\x07tensors\x18\x05 \x01(\x0c\x1a$\n\x03Run\x12\r\n\x05start\x18\x01 \x01(\r\x12\x0e\n\x06length\x18\x02 \x01(\r*S\n\tMediaKind\x12\x1a\n\x16MEDIA_KIND_UNSPECIFIED\x10\x00\x12\x14\n\x10MEDIA_KIND_IMAGE\x10\x01\x12\x14\n\x10MEDIA_KIND_AUDIO\x10\x02\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'baton.proto.media_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_MEDIAKIND']._serialized_start=292
-  _globals['_MEDIAKIND']._serialized_end=375
+  _globals['_MEDIAKIND']._serialized_start=312
+  _globals['_MEDIAKIND']._serialized_end=395
   _globals['_MEDIAINPUT']._serialized_start=37
-  _globals['_MEDIAINPUT']._serialized_end=125
-  _globals['_MEDIA']._serialized_start=128
-  _globals['_MEDIA']._serialized_end=290
-  _globals['_MEDIA_RUN']._serialized_start=254
-  _globals['_MEDIA_RUN']._serialized_end=290
+  _globals['_MEDIAINPUT']._serialized_end=145
+  _globals['_MEDIA']._serialized_start=148
+  _globals['_MEDIA']._serialized_end=310
+  _globals['_MEDIA_RUN']._serialized_start=274
+  _globals['_MEDIA_RUN']._serialized_end=310
 # @@protoc_insertion_point(module_scope)

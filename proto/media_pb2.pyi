@@ -17,14 +17,16 @@ MEDIA_KIND_IMAGE: MediaKind
 MEDIA_KIND_AUDIO: MediaKind
 
 class MediaInput(_message.Message):
-    __slots__ = ("kind", "data", "url")
+    __slots__ = ("kind", "data", "url", "low_detail")
     KIND_FIELD_NUMBER: _ClassVar[int]
     DATA_FIELD_NUMBER: _ClassVar[int]
     URL_FIELD_NUMBER: _ClassVar[int]
+    LOW_DETAIL_FIELD_NUMBER: _ClassVar[int]
     kind: MediaKind
     data: bytes
     url: str
-    def __init__(self, kind: _Optional[_Union[MediaKind, str]] = ..., data: _Optional[bytes] = ..., url: _Optional[str] = ...) -> None: ...
+    low_detail: bool
+    def __init__(self, kind: _Optional[_Union[MediaKind, str]] = ..., data: _Optional[bytes] = ..., url: _Optional[str] = ..., low_detail: _Optional[bool] = ...) -> None: ...
 
 class Media(_message.Message):
     __slots__ = ("kind", "digest", "runs", "grid", "tensors")

@@ -12,6 +12,9 @@ MAX_REPORT_BYTES = 48 * MIB
 MAX_LOGPROBS_BYTES = 16 * MIB
 # Each choice has a copy of the job.
 MAX_COPIES_BYTES = 128 * MIB
+# One image may have 48 MiB of pixels, and a job joins at most 8 MiB of others in its message.
+MAX_MEDIA_JOB_BYTES = 55 * MIB
+MAX_MEDIA_COPIES_BYTES = 1024 * MIB
 # What a caller that does not read can leave waiting.
 MAX_REPLY_BYTES = 1024 * MIB
 # A logprob with its token's id, text and bytes.
@@ -41,8 +44,9 @@ def check_sizes(request: pb.GenerateRequest, job: Job, hidden_size: int) -> None
     choices = request.sampling_params.n or 1
     if choices > 1 or job.media or request.HasField("input_embeds") or job.sampling.HasField("grammar"):
         size, extra = job.ByteSize(), "media" if job.media else "grammar"
-        _check(f"the prompt and its {extra}", size, MAX_JOB_BYTES, request.WhichOneof("prompt") or "")
-        _check(f"{choices} copies of the prompt and its {extra}", choices * size, MAX_COPIES_BYTES, "n")
+        one, every = (MAX_MEDIA_JOB_BYTES, MAX_MEDIA_COPIES_BYTES) if job.media else (MAX_JOB_BYTES, MAX_COPIES_BYTES)
+        _check(f"the prompt and its {extra}", size, one, request.WhichOneof("prompt") or "")
+        _check(f"{choices} copies of the prompt and its {extra}", choices * size, every, "n")
     if sizes := report_bytes(request, job, hidden_size):
         what = f"what {' and '.join(sizes)} would return for {choices} x {job.prompt_length} prompt tokens"
         _check(what, choices * sum(sizes.values()), MAX_REPORT_BYTES, max(sizes, key=sizes.__getitem__))

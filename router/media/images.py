@@ -1,5 +1,8 @@
 """An image file as a viewer shows it: upright, in RGB, and on white where it is transparent."""
 
+import struct
+import warnings
+from contextlib import suppress
 from io import BytesIO
 
 import numpy as np
@@ -21,25 +24,31 @@ TO_UPRIGHT = {
 }
 WHITE_OF_DEEP_GREY = {"I": 65535, "F": 1.0}
 
-# `read_image` has its own limit, and reads only the first frame.
-Image.MAX_IMAGE_PIXELS = None
-
 
 def read_image(data: bytes, max_pixels: int) -> Image.Image:
+    """Of an animation or a document, the first frame."""
+    # Pillow checks sizes itself, since merely opening a GIF or a PNG can allocate a frame of any size.
+    Image.MAX_IMAGE_PIXELS = max_pixels
     try:
-        image = Image.open(BytesIO(data), formats=FORMATS)
-        if image.width * image.height > max_pixels:
-            raise BadFile(f"has {image.width}x{image.height} pixels; the limit is {max_pixels} (--max-image-pixels)")
-        image.load()
-        turn = TO_UPRIGHT.get(image.getexif().get(ExifTags.Base.Orientation, 1))
-        shown = _in_rgb(image)
-        return shown if turn is None else shown.transpose(turn)
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # of metadata, which a viewer skips too
+            warnings.simplefilter("error", Image.DecompressionBombWarning)
+            return _shown(Image.open(BytesIO(data), formats=FORMATS))
+    except (Image.DecompressionBombWarning, Image.DecompressionBombError):
+        raise BadFile(f"has more than {max_pixels} pixels (--max-image-pixels)") from None
     except UnidentifiedImageError:
         raise BadFile(f"is not a file in one of the formats {', '.join(FORMATS)}") from None
-    except BadFile:
-        raise
     except Exception as error:  # Pillow's decoders raise errors of many kinds
         raise BadFile(f"is corrupt: {str(error)[:200]}") from None
+
+
+def _shown(image: Image.Image) -> Image.Image:
+    image.load()
+    turn = None
+    with suppress(SyntaxError, struct.error):  # Pillow's errors for EXIF data that it cannot read
+        turn = TO_UPRIGHT.get(image.getexif().get(ExifTags.Base.Orientation, 1))
+    shown = _in_rgb(image)
+    return shown if turn is None else shown.transpose(turn)
 
 
 def _in_rgb(image: Image.Image) -> Image.Image:

@@ -2,7 +2,8 @@
 
 import asyncio
 from collections.abc import Hashable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
+from hashlib import sha256
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -13,19 +14,24 @@ from baton.cluster.model_files import has_tokenizer, read_json_object
 from baton.cluster.settings import Settings
 from baton.proto import inference_pb2 as pb
 from baton.proto.media_pb2 import MEDIA_KIND_AUDIO, MEDIA_KIND_IMAGE, MediaInput
+from baton.router.job_sizes import MAX_MEDIA_COPIES_BYTES
 from baton.router.media.hosts import Hosts
 from baton.router.media.inputs import KIND_NAMES, media_field, media_inputs
 from baton.router.media.processor import BadFile, FileLimits, Processor, read_processor
+from baton.router.media.recent import Recent
 from baton.router.media.registry import PROCESSORS
-from baton.router.media.worker import Encoded, Setup
+from baton.router.media.worker import Encoded, File, Setup
 from baton.router.media.workers import Workers
 
 MIB = 2**20
 # Of one request. With the longest prompt, each of the two fits in a message.
 MAX_FILES_BYTES = 32 * MIB
-MAX_TENSORS_BYTES = 46 * MIB
+MAX_TENSORS_BYTES = 52 * MIB
 # Of all open requests, whose journals keep them. A file of a hundred bytes may be scaled up to ten megabytes.
 MAX_HELD_BYTES = 2048 * MIB
+MAX_RECENT_BYTES = 256 * MIB
+# Requests that hold fetched files at once.
+MAX_FETCHES = 32
 DECODERS = {MEDIA_KIND_IMAGE: ("PIL",), MEDIA_KIND_AUDIO: ("soundfile", "scipy")}
 
 Request = pb.GenerateRequest | pb.TokenizeRequest
@@ -38,6 +44,8 @@ class MediaPreparer:
         self._max_count, self._timeout_s = settings.max_media_count, settings.media_timeout
         self._hosts = Hosts(settings.media_hosts)
         self._turns = asyncio.Semaphore(settings.media_workers)
+        self._fetches = asyncio.Semaphore(MAX_FETCHES)
+        self._recent = Recent(MAX_RECENT_BYTES)
         self._held: dict[Hashable, int] = {}
         folder = Path(settings.model)
         model_type = str(read_json_object(folder / "config.json").get("model_type"))
@@ -65,26 +73,38 @@ class MediaPreparer:
             with _naming(each, index, field):
                 if each.kind != self.processor.kind:
                     raise BadFile(f"is not served: this model takes text and {KIND_NAMES[self.processor.kind]} input")
+                if each.low_detail and each.kind != MEDIA_KIND_IMAGE:
+                    raise BadFile("asks for low detail, which only an image has")
                 if each.HasField("url"):
                     self._hosts.check(each.url)
                 else:
                     room = _room_after(each.data, room)
 
     async def prepare(self, request: Request) -> list[Encoded]:
-        """For a request that has passed `check`. Its time runs from its turn on. Cancelling stops the work."""
+        """For a request that has passed `check`. Waiting for a turn is not timed. Cancelling stops the work."""
         if not (inputs := media_inputs(request)):
             return []
-        async with self._turns:
-            try:
-                async with asyncio.timeout(self._timeout_s):
-                    return await self._encode(inputs, media_field(request))
-            except TimeoutError:
-                message = f"the media were not fetched and prepared within {self._timeout_s:g} s (--media-timeout)"
-                raise RequestError(message, media_field(request), pb.ERROR_CODE_DEADLINE_EXCEEDED) from None
+        field, clock = media_field(request), asyncio.get_running_loop().time
+        salt = request.cache_salt if isinstance(request, pb.GenerateRequest) else ""
+        try:
+            # A slow host must not hold a worker's turn.
+            async with self._fetches if any(each.HasField("url") for each in inputs) else nullcontext():
+                async with asyncio.timeout_at(deadline := clock() + self._timeout_s):
+                    files = await self._read(inputs, field)
+                left_s = deadline - clock()
+                async with self._turns, asyncio.timeout(left_s):
+                    return await self._encode(inputs, files, salt, field)
+        except TimeoutError:
+            message = f"the media were not fetched and prepared within {self._timeout_s:g} s (--media-timeout)"
+            raise RequestError(message, field, pb.ERROR_CODE_DEADLINE_EXCEEDED) from None
+        except ConnectionError:
+            message = "the process that decoded the media ended; see the router's log"
+            raise RequestError(message, field, pb.ERROR_CODE_INTERNAL) from None
 
     def hold(self, holder: Hashable, encoded: Sequence[Encoded], copies: int) -> None:
         """Counts them against the router's memory until `release`."""
-        size = copies * sum(len(each.tensors) for each in encoded)
+        # A larger one is about to be refused for good, so it should not hear that it may try again.
+        size = min(copies * sum(len(each.tensors) for each in encoded), MAX_MEDIA_COPIES_BYTES)
         if self._held and sum(self._held.values()) + size > MAX_HELD_BYTES:
             message = f"this router's open requests hold their limit of {MAX_HELD_BYTES // MIB} MiB of images and audio"
             raise RequestError(message, code=pb.ERROR_CODE_OVERLOADED)
@@ -96,18 +116,28 @@ class MediaPreparer:
     def close(self) -> None:
         self._workers.close()
 
-    async def _encode(self, inputs: Sequence[MediaInput], field: str) -> list[Encoded]:
-        encoded: list[Encoded] = []
-        room = MAX_FILES_BYTES
+    async def _read(self, inputs: Sequence[MediaInput], field: str) -> list[File]:
+        files, room = [], MAX_FILES_BYTES
         for index, each in enumerate(inputs):
             with _naming(each, index, field):
                 data = await self._hosts.fetch(each.url, room) if each.HasField("url") else each.data
                 room = _room_after(data, room)
-                encoded.append(await self._workers.encode(data))
-                if fault := encoded[-1].fault:
-                    raise BadFile(fault)
-                if sum(len(done.tensors) for done in encoded) > MAX_TENSORS_BYTES:
-                    raise BadFile(f"takes the request past {MAX_TENSORS_BYTES // MIB} MiB of media at the model's size")
+                files.append(File(data, each.low_detail))
+        return files
+
+    async def _encode(self, inputs: Sequence[MediaInput], files: list[File], salt: str, field: str) -> list[Encoded]:
+        encoded, room = [], MAX_TENSORS_BYTES
+        for index, (each, file) in enumerate(zip(inputs, files, strict=True)):
+            # With the salt, or the time taken would tell one tenant what another has sent.
+            key = (await asyncio.to_thread(sha256, file.data)).digest(), file.low_detail, salt
+            encoded.append(done := self._recent.get(key) or await self._workers.encode(file))
+            with _naming(each, index, field):
+                if done.fault:
+                    raise BadFile(done.fault)
+                if (room := room - len(done.tensors)) < 0:
+                    limit = f"{MAX_TENSORS_BYTES // MIB} MiB of media at the model's size"
+                    raise BadFile(f"takes the request past {limit}; send fewer, or images at low detail")
+            self._recent.add(key, done)
         return encoded
 
 

@@ -43,7 +43,7 @@ class Processor(Protocol):
     kind: ClassVar[MediaKind]
     placeholder: ClassVar[str]
 
-    def process(self, data: bytes, limits: FileLimits) -> Processed:
+    def process(self, data: bytes, limits: FileLimits, low_detail: bool) -> Processed:
         """Raises BadFile. Only a worker calls this, so only a worker imports the decoders."""
 
 
@@ -58,12 +58,12 @@ class ImageProcessor(msgspec.Struct, kw_only=True, frozen=True):
     image_mean: PerChannel = 0.5
     image_std: PerChannel = 0.5
 
-    def process(self, data: bytes, limits: FileLimits) -> Processed:
+    def process(self, data: bytes, limits: FileLimits, low_detail: bool) -> Processed:
         from baton.router.media.images import read_image
 
-        return self.process_image(read_image(data, limits.max_image_pixels))
+        return self.process_image(read_image(data, limits.max_image_pixels), low_detail)
 
-    def process_image(self, image: "Image") -> Processed:
+    def process_image(self, image: "Image", low_detail: bool) -> Processed:
         raise NotImplementedError
 
     def tensors(self, tiles: "list[Image]") -> dict[str, np.ndarray]:

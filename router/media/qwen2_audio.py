@@ -34,7 +34,7 @@ class Qwen2AudioProcessor(msgspec.Struct, kw_only=True, frozen=True):
         if self.dither:
             raise ValueError("dither must be 0, or the same clip would never give the same tokens")
 
-    def process(self, data: bytes, limits: FileLimits) -> Processed:
+    def process(self, data: bytes, limits: FileLimits, low_detail: bool) -> Processed:
         from baton.router.media.sounds import read_sound
 
         samples = read_sound(data, self.sampling_rate, limits.max_audio_seconds)

@@ -12,6 +12,7 @@ if TYPE_CHECKING:
 
 BICUBIC = 3
 MAX_ASPECT = 200
+LOW_DETAIL_PIXELS = 512 * 512
 
 
 class Areas(msgspec.Struct, frozen=True):
@@ -35,20 +36,22 @@ class QwenVlProcessor(ImageProcessor, kw_only=True, frozen=True):
     patch_size: Positive = 14
     merge_size: Positive = 2
 
-    def process_image(self, image: "Image") -> Processed:
+    def process_image(self, image: "Image", low_detail: bool) -> Processed:
         side = self.patch_size * self.merge_size
         if max(image.size) / min(image.size) > MAX_ASPECT:
             raise BadFile(f"is {image.width}x{image.height}; one side may be at most {MAX_ASPECT} times the other")
-        if self.do_resize:
-            columns, rows = self._tokens_along(image.size, side)
+        if self.do_resize or low_detail:
+            columns, rows = self._tokens_along(image.size, side, low_detail)
             image = image.resize((columns * side, rows * side), self.resample)
         elif image.width % side or image.height % side:
             raise BadFile(f"is {image.width}x{image.height}, and this model takes only multiples of {side}")
         rows, columns = image.height // side, image.width // side
         return Processed(self.tensors([image]), (1, rows, columns), self.placeholder * (rows * columns))
 
-    def _tokens_along(self, size: tuple[int, int], side: int) -> list[int]:
+    def _tokens_along(self, size: tuple[int, int], side: int, low_detail: bool) -> list[int]:
         least, most = self.min_pixels or self.size.shortest_edge, self.max_pixels or self.size.longest_edge
+        if low_detail:
+            least, most = min(least, LOW_DETAIL_PIXELS), min(most, LOW_DETAIL_PIXELS)
         nearest = [round(length / side) for length in size]
         area = math.prod(nearest) * side**2
         if area > most:

@@ -1,4 +1,7 @@
-"""SmolVLM and Idefics3: an image is cut into square tiles, which a small copy of the whole follows."""
+"""SmolVLM and Idefics3: an image is cut into square tiles, which a small copy of the whole follows.
+
+At low detail there is that copy alone.
+"""
 
 from typing import TYPE_CHECKING, ClassVar
 
@@ -28,13 +31,13 @@ class SmolVlmProcessor(ImageProcessor, kw_only=True, frozen=True):
     resample: Resampling = LANCZOS
     image_seq_len: Positive = 169
 
-    def process_image(self, image: "Image") -> Processed:
+    def process_image(self, image: "Image", low_detail: bool) -> Processed:
         side, positions = self.max_image_size.longest_edge, self.placeholder * self.image_seq_len
         if self.do_resize:
             size = _scaled(image.size, self.size.longest_edge, multiple=2)
             image = image.resize(_scaled(size, MAX_EDGE) if max(size) > MAX_EDGE else size, self.resample)
         tiles, text = [], ""
-        if self.do_image_splitting and max(image.size) > side:
+        if self.do_image_splitting and not low_detail and max(image.size) > side:
             image = image.resize(_scaled(image.size, _round_up(max(image.size), side), multiple=side), self.resample)
             for row, top in enumerate(range(0, image.height, side), 1):
                 for column, left in enumerate(range(0, image.width, side), 1):

@@ -23,6 +23,11 @@ class Setup(msgspec.Struct):
     limits: FileLimits
 
 
+class File(msgspec.Struct):
+    data: bytes
+    low_detail: bool = False
+
+
 class Encoded(msgspec.Struct):
     """One file, as `Media` and `Processed` describe it."""
 
@@ -34,9 +39,14 @@ class Encoded(msgspec.Struct):
     fault: str = ""
 
 
-def encode(processor: Processor, data: bytes, limits: FileLimits) -> Encoded:
+def frame(message: File | Encoded) -> bytes:
+    data = msgspec.msgpack.encode(message)
+    return len(data).to_bytes(LENGTH_BYTES) + data
+
+
+def encode(processor: Processor, file: File, limits: FileLimits) -> Encoded:
     try:
-        processed = processor.process(data, limits)
+        processed = processor.process(file.data, limits, file.low_detail)
     except BadFile as error:
         return Encoded(fault=str(error))
     tensors = safetensors.numpy.save(processed.tensors)
@@ -47,8 +57,8 @@ def main(connection: socket.socket, setup: Setup) -> None:
     processor = msgspec.json.decode(setup.processor, type=PROCESSORS[setup.model_type])
     files = connection.makefile("rb")
     while length := int.from_bytes(files.read(LENGTH_BYTES)):
-        answer = msgspec.msgpack.encode(encode(processor, files.read(length), setup.limits))
-        connection.sendall(len(answer).to_bytes(LENGTH_BYTES) + answer)
+        file = msgspec.msgpack.decode(files.read(length), type=File)
+        connection.sendall(frame(encode(processor, file, setup.limits)))
 
 
 if __name__ == "__main__":

@@ -9,7 +9,7 @@ from subprocess import DEVNULL
 import msgspec
 
 from baton.cluster.process import spawn
-from baton.router.media.worker import LENGTH_BYTES, Encoded, Setup
+from baton.router.media.worker import LENGTH_BYTES, Encoded, File, Setup, frame
 
 # --media-workers counts cores.
 ONE_THREAD = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
@@ -24,8 +24,8 @@ class _Worker:
             argv = [sys.executable, "-P", "-m", "baton.router.media.worker", *arguments]
             self.process = spawn(argv, stdin=DEVNULL, pass_fds=[theirs.fileno()], env=os.environ | ONE_THREAD)
 
-    async def encode(self, data: bytes) -> Encoded:
-        await asyncio.get_running_loop().sock_sendall(self._socket, len(data).to_bytes(LENGTH_BYTES) + data)
+    async def encode(self, file: File) -> Encoded:
+        await asyncio.get_running_loop().sock_sendall(self._socket, frame(file))
         length = int.from_bytes(await self._read(LENGTH_BYTES))
         return msgspec.msgpack.decode(await self._read(length), type=Encoded)
 
@@ -50,10 +50,10 @@ class Workers:
         self._setup = setup
         self._idle: list[_Worker] = []
 
-    async def encode(self, data: bytes) -> Encoded:
+    async def encode(self, file: File) -> Encoded:
         worker = self._take()
         try:
-            encoded = await worker.encode(data)
+            encoded = await worker.encode(file)
         except BaseException:
             worker.kill()
             raise

@@ -56,7 +56,7 @@ REFUSED = [
     (CHAT, {"messages": [{"content": "hi"}]}, "messages[0].role"),
     (CHAT, said("hi", role="king"), "messages[0].role"),
     (CHAT, said(None), "messages[0].content"),
-    (CHAT, said([{"type": "image_url", "image_url": {"url": "x"}}]), "messages[0].content[0].type"),
+    (CHAT, said([{"type": "image_url", "image_url": {"url": "x"}}]), "messages[0].content[0].image_url"),
     (CHAT, {"chat_template_kwargs": nested(17)}, "chat_template_kwargs"),
     (CHAT, {"chat_template_kwargs": {"a": [10**400]}}, "chat_template_kwargs"),
     (COMPLETIONS, {"prompt": [[1], ["b"]]}, "prompt[1][0]"),
@@ -75,7 +75,7 @@ REFUSED = [
     (RESPONSES, {"tools": [{"type": "web_search"}]}, "tools[0].type"),
     (RESPONSES, {"text": {"format": {"type": "json_schema", "name": "n"}}}, "text.format.schema"),
     (RESPONSES, {"input": [{"type": "item_reference", "id": "msg_1"}]}, "input[0].type"),
-    (RESPONSES, {"input": [{"role": "user", "content": [{"type": "input_image"}]}]}, "input[0].content[0].type"),
+    (RESPONSES, {"input": [{"role": "user", "content": [{"type": "input_image"}]}]}, "input[0].content[0].image_url"),
     (GENERATE, {"image_data": ["x"]}, "image_data"),
     (GENERATE, {"text": None}, "text"),
     (GENERATE, {"input_ids": [1]}, "text"),
@@ -137,11 +137,11 @@ async def test_a_body_that_is_not_sound_json_is_refused_with_the_cause(gateway):
 
 async def test_an_oversized_body_is_refused_with_or_without_a_length(gateway):
     async def pieces():
-        for _ in range(17):
+        for _ in range(49):
             yield b" " * (1 << 20)
 
     for content in (b" " * (body.MAX_BODY_BYTES + 1), pieces()):
-        assert "16 MiB" in error_of(await gateway.http.post(CHAT, content=content), 413)["message"]
+        assert "48 MiB" in error_of(await gateway.http.post(CHAT, content=content), 413)["message"]
 
 
 @settings(derandomize=True, database=None, deadline=None)
