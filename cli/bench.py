@@ -24,7 +24,7 @@ from baton.bench.trace import read_trace, scale_lengths
 from baton.bench.workload import Workload
 from baton.cli.chaos import chaos, overload
 from baton.cli.costs import costs
-from baton.cli.engine_bench import lora, perplexity, steps
+from baton.cli.engine_bench import lora, perplexity, speculation, steps
 from baton.cli.handoff import handoff
 from baton.cli.options import flag_name, options_of
 from baton.cli.overheads import frontend, scaling
@@ -68,7 +68,10 @@ def kernels() -> None:
 
 
 @click.group(
-    commands=[chaos, costs, frontend, handoff, kernels, lora, overload, perplexity, scaling, steps, tiers, update],
+    commands=[
+        *(chaos, costs, frontend, handoff, kernels, lora, overload, perplexity),
+        *(scaling, speculation, steps, tiers, update),
+    ],
     params=options_of("bench"),
     invoke_without_command=True,
 )

@@ -21,7 +21,7 @@ from baton.cluster.ranks import ranks_of
 from baton.cluster.settings import Settings
 from baton.engine.device import pick_device, pick_dtype
 from baton.engine.memory import gibibytes
-from baton.engine.planning import Forecast, check_checkpoint, forecast
+from baton.engine.planning import Forecast, check_architecture, check_checkpoint, forecast
 
 SAVE_MEMORY = (
     "Lower --kv-tokens, --kv-host-tokens or --mem-fraction-static, start fewer nodes (--prefill 0), use --dtype "
@@ -67,7 +67,7 @@ def _check_device(settings: Settings) -> Finding:
 
 def _check_model(settings: Settings) -> Generator[Finding, None, tuple[Settings, dict[int, int]] | None]:
     """Returns the settings with the model's folder, and for each --tp-size the bytes of a rank's weights."""
-    name = settings.model
+    name, draft = settings.model, settings.speculative_draft_model_path
     if not name:
         yield Finding("model", "skipped", "no MODEL was given", "Run `baton doctor MODEL`.")
         return None
@@ -75,8 +75,9 @@ def _check_model(settings: Settings) -> Generator[Finding, None, tuple[Settings,
         with contextlib.redirect_stdout(sys.stderr):  # which tells of a download
             folder = resolve_model(name, settings.revision, with_weights=False, is_embedding=settings.is_embedding)
             settings = with_draft_folder(settings, with_weights=False)
-        is_here = Path(name).expanduser().is_dir() or any((folder / f).exists() for f in (WEIGHTS_FILE, WEIGHTS_INDEX))
-        settings = replace(settings, model=str(folder))
+        is_here, settings = _is_here(name, folder), replace(settings, model=str(folder))
+        for size in tp_sizes(settings):
+            check_architecture(replace(settings, tp_size=size))
         checked = settings if is_here else replace(settings, load_format="dummy")
         weight_bytes = {size: check_checkpoint(replace(checked, tp_size=size)) for size in tp_sizes(settings)}
     except StartError as error:
@@ -95,7 +96,14 @@ def _check_model(settings: Settings) -> Generator[Finding, None, tuple[Settings,
         yield Finding(
             "model", "warning", f"{detail}; with no tokenizer it serves token ids only", "Add tokenizer.json."
         )
+    if not (is_here and (draft is None or _is_here(draft, Path(str(settings.speculative_draft_model_path))))):
+        settings = replace(settings, load_format="dummy")  # so that a drafter is sized without its files
     return settings, weight_bytes
+
+
+def _is_here(name: str, folder: Path) -> bool:
+    """Whether no weights are left to download."""
+    return Path(name).expanduser().is_dir() or any((folder / file).exists() for file in (WEIGHTS_FILE, WEIGHTS_INDEX))
 
 
 def _check_memory(settings: Settings, weight_bytes: dict[int, int]) -> Iterator[Finding]:

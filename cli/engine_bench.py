@@ -1,4 +1,4 @@
-"""`baton bench steps`, `lora` and `perplexity`, which load one engine in this process."""
+"""`baton bench steps`, `lora`, `speculation` and `perplexity`, which load one engine in this process."""
 
 import re
 from dataclasses import replace
@@ -6,7 +6,7 @@ from typing import IO, Any
 
 import click
 
-from baton.cli.hub import resolve_model
+from baton.cli.hub import resolve_model, with_draft_folder
 from baton.cli.options import ListsCommand, options_of
 from baton.cluster.errors import StartError
 from baton.cluster.settings import Settings
@@ -28,7 +28,7 @@ STEP_FLAGS = MODEL_FLAGS | {
     *("decode_attention_backend", "context_length", "kv_tokens", "mem_fraction_static", "chunked_prefill_size"),
     "max_running_requests",
 }
-CASE = re.compile(r"(?:([1-9][0-9]{0,5})x)?([1-9][0-9]{0,6})(s?)")
+CASE = re.compile(r"(?:([1-9][0-9]{0,5})x)?([1-9][0-9]{0,6})(s?)(?(1)(?:d([1-9]|1[0-6]))?)")
 
 
 def _params(names: set[str]) -> list[click.Parameter]:
@@ -46,7 +46,8 @@ def _settings(model: str, flags: dict[str, Any]) -> Settings:
     "--cases",
     default="1x1024,32x1024,128x1024,128x1024s,32x4096,2048,8192",
     show_default=True,
-    help="32x1024 decodes 32 streams at that context; 2048 computes such a prompt. An s adds sampling and logprobs.",
+    help="32x1024 decodes 32 streams at that context; 2048 computes such a prompt. An s adds sampling and logprobs, "
+    "and then d4 has each stream verify 4 drafts.",
 )
 @click.option("--kernels", is_flag=True, help="On a GPU, also list the kernels that take the most time.")
 def steps(model: str, cases: str, kernels: bool, **flags: Any) -> None:
@@ -77,11 +78,27 @@ def lora(model: str, cases: str, adapters: int, rank: int, **flags: Any) -> None
     report_lora(settings, [Case(*case) for case in parsed], adapters, rank, click.echo)
 
 
-def _cases(text: str) -> list[tuple[int, int, bool]]:
+@click.command(
+    params=_params(
+        STEP_FLAGS | {"speculative_algorithm", "speculative_draft_model_path", "speculative_num_draft_tokens"}
+    )
+)
+@click.option("--new-tokens", type=click.IntRange(2, 1024), default=160, show_default=True, help="Most in a reply.")
+def speculation(model: str, new_tokens: int, **flags: Any) -> None:
+    """Time one stream that copies and edits a text, without and with --speculative-algorithm."""
+    if flags["speculative_algorithm"] == "none":
+        raise click.BadParameter("name the one to compare with plain decoding", param_hint="--speculative-algorithm")
+    from baton.bench.speculation import report_speculation
+
+    settings = _settings(model, flags)
+    report_speculation(with_draft_folder(settings, settings.load_format != "dummy"), new_tokens, click.echo)
+
+
+def _cases(text: str) -> list[tuple[int, int, bool, int]]:
     matches = [CASE.fullmatch(case.strip().lower()) for case in text.split(",")]
     if not all(matches):
-        raise click.BadParameter("each case must look like 32x1024, 32x1024s or 2048", param_hint="--cases")
-    return [(int(match[1] or 0), int(match[2]), bool(match[3])) for match in matches if match]
+        raise click.BadParameter("each case must look like 32x1024, 32x1024s, 1x1024d4 or 2048", param_hint="--cases")
+    return [(int(match[1] or 0), int(match[2]), bool(match[3]), int(match[4] or 0)) for match in matches if match]
 
 
 @click.command(params=_params(MODEL_FLAGS))

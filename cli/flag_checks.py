@@ -14,6 +14,7 @@ from baton.cluster.tls import check_https, mutual_tls
 from baton.cluster.tracing import check_tracing
 from baton.engine.lora_flags import check_lora_flags
 from baton.engine.parallel.layout import Layout
+from baton.engine.speculation.flags import check_speculation_flags
 from baton.engine.tiers.flags import check_tier_flags
 from baton.gateway.labels import label_names
 from baton.router.dumps.flags import check_dump_flags
@@ -44,6 +45,7 @@ def check_flags(command: str, settings: Settings) -> None:
         Hosts(settings.media_hosts)
     check_dump_flags(settings)
     check_lora_flags(settings)
+    check_speculation_flags(settings)
     label_names(settings.metrics_labels)
     check_tier_flags(settings.kv_host_tokens, settings.kv_store, settings.kv_store_size, settings.page_size)
 
@@ -52,11 +54,6 @@ def _check_ranks(settings: Settings) -> None:
     for role in ("prefill", "decode"):
         if getattr(settings, f"{role}_tp_size") is not None and not getattr(settings, role):
             raise StartError(f"--{role}-tp-size does nothing with --{role} 0")
-    if settings.deterministic and len(sizes := tp_sizes(settings)) > 1:
-        raise StartError(
-            f"--deterministic needs one --tp-size on every node, not {sizes[0]} and {sizes[1]}: "
-            "a sum over other ranks rounds differently"
-        )
     for tp_size in tp_sizes(settings):
         node = replace(settings, tp_size=tp_size)
         Layout.of(node)

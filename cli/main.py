@@ -81,6 +81,8 @@ def _serve(command: str, model: str | None = None, default_model: str | None = N
         folder = resolve_model(settings.model, settings.revision, with_weights, vet, settings.is_embedding)
         name = settings.served_model_name or settings.model
         settings = replace(settings, model=str(folder), revision=None, served_model_name=name)
+        if settings.deterministic and (settings.prefill_tp_size or settings.decode_tp_size):
+            vet(folder)  # no node knows the other role's size
     if command == "up":
         importlib.import_module("baton.cli.up").up(settings)
     elif command in ("gateway", "router"):

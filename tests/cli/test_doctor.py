@@ -7,6 +7,7 @@ from click.testing import CliRunner
 from baton.cli.doctor import doctor
 from tests.cluster.etcd_server import etcd_servers
 from tests.models.drive import load
+from tests.models.mixtures import tiny_mixture
 from tests.models.tiny import tiny_model
 
 
@@ -33,6 +34,26 @@ def test_a_sound_machine_passes_with_the_pool_that_a_node_would_make(model):
     assert status == 0 and [found[name]["status"] for name in ("device", "memory", "ports", "etcd")] == ["ok"] * 4
     assert f"({load(model, kv_tokens=None).pool.shape[1] * 16:,} tokens)" in found["memory"]["detail"]
     assert "no tokenizer" in found["model"]["detail"]
+
+
+def test_ranks_replicas_and_a_drafter_are_checked_and_counted(model):
+    def look(check, *flags, folder=model):
+        status, found = examine(folder, "--port=0", "--device=cpu", "--kv-tokens=2048", *flags)
+        return status, found[check]["detail"]
+
+    status, detail = look("memory", "--prefill-tp-size=4", "--dp-size=2")
+    assert status == 0 and "for 8 x" in detail and "and 2 x" in detail
+    status, detail = look("model", "--decode-tp-size=3")
+    assert status == 1 and "--tp-size 3 must divide" in detail
+    drafting = ["--speculative-algorithm=draft", "--speculative-draft-model-path"]
+    assert look("memory", *drafting, model)[0] == 0
+    status, detail = look("model", *drafting, "./missing")
+    assert status == 1 and detail.startswith("--speculative-draft-model-path")
+    exact = ["--deterministic", "--prefill-tp-size=2"]
+    assert look("model", *exact)[0] == 0
+    tiny_mixture("mixtral", model / "mixtral")
+    status, detail = look("model", *exact, folder=model / "mixtral")
+    assert status == 1 and "cannot keep --deterministic" in detail
 
 
 def test_every_fault_is_found_in_one_run(model):

@@ -128,7 +128,7 @@ def test_an_encoder_and_a_drafter_get_room_by_the_size_of_their_files(tmp_path):
     ("flags", "reason"),
     [
         ({"decode_tp_size": 2, "transport": "ipc"}, "--transport ipc needs a KV pool in one process"),
-        ({"prefill_tp_size": 2, "deterministic": True}, "--deterministic needs one --tp-size on every node"),
+        ({"speculative_algorithm": "draft"}, "needs a --speculative-draft-model-path"),
         ({"prefill_tp_size": 2, "prefill": 0}, "--prefill-tp-size does nothing with --prefill 0"),
         ({"media_hosts": "*.example.com"}, "--media-hosts takes HOST"),
     ],
