@@ -82,6 +82,9 @@ class _Choice:
             self._add_readouts(event)
         if event.HasField("finish"):
             meta.update(finish_reason=_finish_reason(event.finish), total_retractions=event.finish.retractions)
+            if verified := event.finish.draft_tokens:
+                kept = event.finish.draft_tokens_accepted
+                meta.update(spec_draft_token_num=verified, spec_accept_token_num=kept, spec_accept_rate=kept / verified)
             if self._with_states:
                 # The first token was sampled from the prompt's last state.
                 meta["hidden_states"] = [self._prompt_states, *self._output_states[1:]]

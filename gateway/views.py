@@ -94,6 +94,10 @@ def server_info_view(cluster: pb.GetClusterResponse) -> Json:
             "max_running_requests": node.capacity.max_running_requests,
             "weight_bytes": node.capacity.weight_bytes,
             "kv_bytes_per_token": node.capacity.kv_bytes_per_token,
+            "speculative_algorithm": node.capacity.speculative_algorithm or "none",
+            "spec_accept_rate": node.load.draft_tokens_accepted / node.load.draft_tokens
+            if node.load.draft_tokens
+            else None,
         }
         for node in cluster.nodes
         if node.HasField("capacity")
@@ -126,6 +130,7 @@ def _node_view(node: Member) -> Json:
         "prompt_tokens_computed": load.prompt_tokens_computed,
         "kv_tokens_received": load.kv_tokens_received,
         "retractions": load.retractions,
+        "draft_tokens": load.draft_tokens,
         "draft_tokens_accepted": load.draft_tokens_accepted,
         "ranks": node.capacity.ranks or 1,
         **_served_view(node.holdings),

@@ -429,7 +429,7 @@ class TokenLogprob(_message.Message):
     def __init__(self, token_id: _Optional[int] = ..., logprob: _Optional[float] = ..., text: _Optional[str] = ..., raw: _Optional[bytes] = ..., top: _Optional[_Iterable[_Union[TokenLogprob, _Mapping]]] = ..., listed: _Optional[_Iterable[_Union[TokenLogprob, _Mapping]]] = ...) -> None: ...
 
 class Finish(_message.Message):
-    __slots__ = ("reason", "matched_text", "matched_token_id", "completion_tokens", "retractions", "reasoning_tokens", "called_tools")
+    __slots__ = ("reason", "matched_text", "matched_token_id", "completion_tokens", "retractions", "reasoning_tokens", "called_tools", "draft_tokens", "draft_tokens_accepted")
     REASON_FIELD_NUMBER: _ClassVar[int]
     MATCHED_TEXT_FIELD_NUMBER: _ClassVar[int]
     MATCHED_TOKEN_ID_FIELD_NUMBER: _ClassVar[int]
@@ -437,6 +437,8 @@ class Finish(_message.Message):
     RETRACTIONS_FIELD_NUMBER: _ClassVar[int]
     REASONING_TOKENS_FIELD_NUMBER: _ClassVar[int]
     CALLED_TOOLS_FIELD_NUMBER: _ClassVar[int]
+    DRAFT_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    DRAFT_TOKENS_ACCEPTED_FIELD_NUMBER: _ClassVar[int]
     reason: FinishReason
     matched_text: str
     matched_token_id: int
@@ -444,7 +446,9 @@ class Finish(_message.Message):
     retractions: int
     reasoning_tokens: int
     called_tools: bool
-    def __init__(self, reason: _Optional[_Union[FinishReason, str]] = ..., matched_text: _Optional[str] = ..., matched_token_id: _Optional[int] = ..., completion_tokens: _Optional[int] = ..., retractions: _Optional[int] = ..., reasoning_tokens: _Optional[int] = ..., called_tools: _Optional[bool] = ...) -> None: ...
+    draft_tokens: int
+    draft_tokens_accepted: int
+    def __init__(self, reason: _Optional[_Union[FinishReason, str]] = ..., matched_text: _Optional[str] = ..., matched_token_id: _Optional[int] = ..., completion_tokens: _Optional[int] = ..., retractions: _Optional[int] = ..., reasoning_tokens: _Optional[int] = ..., called_tools: _Optional[bool] = ..., draft_tokens: _Optional[int] = ..., draft_tokens_accepted: _Optional[int] = ...) -> None: ...
 
 class Error(_message.Message):
     __slots__ = ("code", "message", "param")

@@ -177,6 +177,7 @@ class Choice:
         self._is_flowing = False
         self.completion_tokens = event.finish.completion_tokens
         event.finish.retractions = self.journal.retractions
+        event.finish.draft_tokens, event.finish.draft_tokens_accepted = self.journal.drafts
         self.finish = event.finish
         self._owner.on_finish(self)
 

@@ -100,6 +100,8 @@ class Journal:
         # Ends its request as an abort would.
         self.on_abort: Callable[[], None] = _nothing
         self._earlier_retractions = self._attempt_retractions = 0
+        # Draft tokens that were verified and kept: in all, and before the current attempt.
+        self.drafts = self._earlier_drafts = (0, 0)
 
     @property
     def retractions(self) -> int:
@@ -117,6 +119,7 @@ class Journal:
         self.attempt = Attempt(attempt_id, placement, length)
         self.last_placement = placement
         self._earlier_retractions, self._attempt_retractions = self.retractions, 0
+        self._earlier_drafts = self.drafts
         if self.affinity:
             self.affinity.record(placement)
         if length > self.job.prompt_length:
@@ -157,6 +160,9 @@ class Journal:
             return False
         self._tokens.append(output.token)
         self._attempt_retractions = output.retractions
+        if output.draft_tokens:
+            verified, kept = self._earlier_drafts
+            self.drafts = verified + output.draft_tokens, kept + output.draft_tokens_accepted
         # The first token is no progress: a request that kills each decode node would still get one every time.
         if self.culprits and position > attempt.start_length:
             self.culprits.clear()

@@ -57,7 +57,7 @@ async def test_cluster_has_every_field_even_when_zero(gateway):
     assert (await gateway.http.get("/cluster")).json() == {
         "nodes": [
             {"id": "decode-1", "role": "decode", "host": "h", "pid": 4, "state": "starting", "ranks": 1}
-            | dict.fromkeys([*counters, "draft_tokens_accepted"], 0)
+            | dict.fromkeys([*counters, "draft_tokens", "draft_tokens_accepted"], 0)
             | {"weight_version": None, "adapters": [], "released": [], "trouble": None, "progress": ""}
             | {"kv_pages": {"total": 0, "free": 0, "cached": 0, "in_use": 0}}
         ],
