@@ -112,7 +112,7 @@ def runner_of(settings: Settings, share: Share, progress: Progress, stage: Model
     architecture, model, pool, weights = share.architecture, share.model, share.pool, share.weights
     sampler = Sampler(architecture.vocab_size, pool.device)
     stepper = Stepper(stage or model, pool, share.builder, sampler, settings.max_running_requests, share.adapters)
-    stepper.axes = share.axes
+    stepper.axes, stepper.shadow = share.axes, share.shadow
     progress("compiling kernels and capturing CUDA graphs" if pool.is_cuda else "warming up")
     runner = (
         GpuRunner(stepper, share.context_length, share.max_tokens)
@@ -148,6 +148,8 @@ def _load_encoder(settings: Settings, allocate_pool: AllocatePool, progress: Cal
     check_pages(settings.page_size, settings.kv_tokens)
     refuse_adapters(settings, "an encoder")
     refuse_ranks(settings, "an encoder")
+    if settings.speculative_algorithm != "none":
+        raise StartError("cannot use --speculative-algorithm with an encoder, which generates nothing")
     context_length = context_length_of(settings, config.max_positions, is_embedding=True)
     device, dtype, threads = prepare_device(settings)
     check_encoder_flags(settings, device, context_length)

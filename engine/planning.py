@@ -18,6 +18,7 @@ from baton.engine.device import pick_device, pick_dtype
 from baton.engine.embedding import trained_length
 from baton.engine.graphs import MOST_MIXED_ROWS
 from baton.engine.memory import Memory, PoolSizer, gibibytes
+from baton.engine.speculation.planning import plan_shadow
 from baton.kernels.fp8 import FP8
 from baton.models import integers
 from baton.models.bert import BertConfig
@@ -98,9 +99,11 @@ def cuts_of(architecture: Architecture, shard: Shard, exact: bool = False) -> di
     return cut_tensors(architecture.tensor_shapes(), shard, *counts, exact)
 
 
-def pool_shape(architecture: Architecture, shard: Shard, pages: int, page_size: int) -> tuple[int, ...]:
+def pool_shape(
+    architecture: Architecture, shard: Shard, pages: int, page_size: int, draft_layers: int = 0
+) -> tuple[int, ...]:
     parts, kv_heads, *page = architecture.page_shape(page_size)
-    return len(shard.layers(architecture.layers)), pages, parts, len(shard.kv_heads(kv_heads)), *page
+    return len(shard.layers(architecture.layers)) + draft_layers, pages, parts, len(shard.kv_heads(kv_heads)), *page
 
 
 def architecture_of(settings: Settings) -> Architecture:
@@ -136,11 +139,13 @@ def forecast(settings: Settings, weight_bytes: int) -> Forecast:
     own_layout = layout and layout.part(cuts_of(architecture, shard, settings.deterministic))
     weight_bytes += slots_that_fit(settings, own_layout, weight_bytes)
     context_length = context_length_of(settings, architecture.max_positions, settings.is_embedding)
+    if drafter := plan_shadow(settings, architecture, dtype):
+        weight_bytes += drafter.size_bytes(device, step_tokens(settings, context_length, device)[1])
     working_bytes = step_bytes(settings, architecture, context_length, dtype, device)
     memory = device_memory(device, weight_bytes, working_bytes, ranks)
     if memory.on_gpu:  # where the weights are not yet
         memory = replace(memory, free_bytes=memory.free_bytes - weight_bytes)
-    sizer = pool_sizer(settings, architecture, context_length, dtype, shard)
+    sizer = pool_sizer(settings, architecture, context_length, dtype, shard, drafter.pool_layers if drafter else 0)
     pages = sizer.pages(memory, settings.kv_tokens, settings.mem_fraction_static)
     return Forecast(weight_bytes, pages * sizer.page_bytes, pages * settings.page_size, context_length)
 
@@ -198,9 +203,14 @@ def pool_dtype_of(settings: Settings, dtype: torch.dtype) -> torch.dtype:
 
 
 def pool_sizer(
-    settings: Settings, architecture: Architecture, context_length: int, dtype: torch.dtype, shard: Shard
+    settings: Settings,
+    architecture: Architecture,
+    context_length: int,
+    dtype: torch.dtype,
+    shard: Shard,
+    draft_layers: int = 0,
 ) -> PoolSizer:
-    page_numbers = math.prod(pool_shape(architecture, shard, 1, settings.page_size))
+    page_numbers = math.prod(pool_shape(architecture, shard, 1, settings.page_size, draft_layers))
     page_bytes = page_numbers * pool_dtype_of(settings, dtype).itemsize
     return PoolSizer(settings.page_size, page_bytes, context_length, settings.max_running_requests)
 

@@ -34,6 +34,8 @@ from baton.engine.planning import (
     step_bytes,
     step_tokens,
 )
+from baton.engine.speculation.planning import plan_shadow
+from baton.engine.speculation.shadows import Shadow
 from baton.engine.updates import spread
 from baton.kernels.attention_work import Geometry
 from baton.kernels.batch import BatchBuilder
@@ -72,16 +74,19 @@ class Share:
     axes: StepAxes | None
     # Of images or audio, on rank 0.
     encoder: Encoder | None
+    # A drafter that is a model, on rank 0, and the layers that it adds to every rank's pool.
+    shadow: Shadow | None
+    draft_layers: int
 
     @property
     def page_shape(self) -> tuple[int, ...]:
         """Of the whole model's page, across all layers."""
-        return self.architecture.layers, *self.architecture.page_shape(self.pool.shape[4])
+        return self.architecture.layers + self.draft_layers, *self.architecture.page_shape(self.pool.shape[4])
 
     @property
     def weight_holders(self) -> tuple[object, ...]:
         """All that holds a tensor of this rank's weights."""
-        return self.model, self.weights.places, self.adapters
+        return self.model, self.weights.places, self.adapters, self.shadow and self.shadow.model
 
     def loan(self, graphs: Graphs | None) -> GpuLoan:
         """Of this rank's own memory, on a GPU. Make it once the rank is warm."""
@@ -121,10 +126,13 @@ def _load(settings: Settings, allocate_pool: AllocatePool, progress: Progress, s
     chunk_tokens, max_tokens = step_tokens(settings, context_length, device)
     builder = _batch_builder(settings, architecture, context_length, dtype, device, shard)
 
+    drafter = plan_shadow(settings, architecture, dtype)
+    draft_layers = drafter.pool_layers if drafter else 0
+    draft_bytes = drafter.size_bytes(device, max_tokens) if drafter and shard.leads else 0
     weights = decoder_weights(settings, architecture, dtype, device, progress, shard)
     pool_dtype = pool_dtype_of(settings, dtype)
     _check_fp8(weights, pool_dtype)
-    check_weights_fit(weights.size_bytes, dtype, device, ranks_on_host(settings))
+    check_weights_fit(weights.size_bytes + draft_bytes, dtype, device, ranks_on_host(settings))
     layout = adapter_layout(settings, architecture, dtype, device)
     static_bytes = weights.size_bytes + slots_that_fit(
         settings, layout and layout.part(weights.cuts), weights.size_bytes
@@ -133,13 +141,13 @@ def _load(settings: Settings, allocate_pool: AllocatePool, progress: Progress, s
     slots, graph_rows = settings.max_loras_per_batch, max(settings.max_running_requests, builder.graph_tokens)
     adapters = Adapters(layout, weights.cuts, architecture.tensor_name, slots, graph_rows) if layout else None
 
-    working_bytes = step_bytes(settings, architecture, context_length, dtype, device)
+    working_bytes = step_bytes(settings, architecture, context_length, dtype, device) + draft_bytes  # not loaded yet
     memory = device_memory(device, static_bytes, working_bytes, ranks_on_host(settings))
-    sizer = pool_sizer(settings, architecture, context_length, dtype, shard)
+    sizer = pool_sizer(settings, architecture, context_length, dtype, shard, draft_layers)
     own_pages = sizer.pages(memory, settings.kv_tokens, settings.mem_fraction_static)
     pages = min(map(int, shard.peers.all_gather(b"%d" % own_pages)))
     progress(f"allocating a KV pool of {pages * settings.page_size:,} tokens ({gibibytes(pages * sizer.page_bytes)})")
-    pool = allocate_pool(pool_shape(architecture, shard, pages, settings.page_size), pool_dtype, device)
+    pool = allocate_pool(pool_shape(architecture, shard, pages, settings.page_size, draft_layers), pool_dtype, device)
     return Share(
         architecture,
         weights,
@@ -155,6 +163,8 @@ def _load(settings: Settings, allocate_pool: AllocatePool, progress: Progress, s
         spread.whole_places(weights),
         axes=step_axes(architecture, max(max_tokens, graph_rows), device),
         encoder=encoder_of(model),
+        shadow=drafter.load(model, pool, context_length, max_tokens) if drafter and shard.leads else None,
+        draft_layers=draft_layers,
     )
 
 

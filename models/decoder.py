@@ -156,7 +156,7 @@ class Decoder:
         self,
         token_ids: Tensor,
         batch: Batch,
-        pool: Tensor,
+        pool: Iterable[Tensor],
         stored: Callable[[int], None] | None = None,
         rows: Tensor | None = None,
         given: Iterable[tuple[int, Tensor]] = (),
@@ -170,7 +170,7 @@ class Decoder:
         is_last, is_split = shard.pp_rank == shard.pp_size - 1, shard.tp_size > 1
         x = token_ids if shard.pp_rank else self._embed(token_ids, given, tap)  # [tokens, hidden]
         # A half's output is `x + residual`. The sum is left to the next norm, whose kernel does both.
-        for layer, ((attention, mlp), cache) in enumerate(zip(self.layers, pool.unbind(), strict=True)):
+        for layer, ((attention, mlp), cache) in enumerate(zip(self.layers, pool, strict=False)):
             q, residual = attention.store(x, residual, batch, cache)
             if stored:
                 stored(layer)

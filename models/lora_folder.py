@@ -16,7 +16,9 @@ CONFIG_FILE, WEIGHTS_FILE, PICKLE_FILE = "adapter_config.json", "adapter_model.s
 MAX_CONFIG_BYTES = 1 << 20
 HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 # Trainers that save the state dict themselves leave the adapter's name in.
-FACTOR = re.compile(r"(?:base_model\.model\.)?(?P<module>.+_proj)\.lora_(?P<side>[AB])(?:\.default)?\.weight")
+FACTOR = re.compile(
+    r"(?:base_model\.model\.)?(?P<module>.+_proj(?:_with_mqa)?)\.lora_(?P<side>[AB])(?:\.default)?\.weight"
+)
 FLOAT_TYPES = ("F64", "F32", "F16", "BF16")
 
 

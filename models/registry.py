@@ -19,13 +19,13 @@ class Model(Protocol):
         self,
         token_ids: torch.Tensor,
         batch: Batch,
-        pool: torch.Tensor,
+        pool: Iterable[torch.Tensor],
         stored: Callable[[int], None] | None = None,
         rows: torch.Tensor | None = None,
         given: Iterable[tuple[int, torch.Tensor]] = (),
         tap: Callable[[str, torch.Tensor], None] | None = None,
     ) -> torch.Tensor:
-        """Writes the tokens' KV into the pool, and returns the final hidden states of `rows`, or of every token.
+        """Writes the tokens' KV into the pool's first layers. Returns the final states of `rows`, or of every token.
 
         `stored(layer)` is called as soon as the write of that layer's KV is queued. Each of `given` is a first
         row, and the embeddings that replace the tokens' own from there on. `tap` is shown each layer's name and
