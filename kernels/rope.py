@@ -131,12 +131,8 @@ def rope_and_store(
     _check_shapes(q, k, v, positions, slots, table, cache)
     if any(weight is not None and weight.shape != q.shape[2:] for weight in (q_norm, k_norm)):
         raise ValueError("q_norm and k_norm must be [head_dim]")
-    if axes and (axes.shifts.shape, axes.shifts.stride(), len(axes.of_pair)) != (
-        (len(q), 3),
-        (3, 1),
-        table.shape[1] // 2,
-    ):
-        raise ValueError("axes must hold three contiguous shifts for each token, and an axis for each pair")
+    if axes:
+        _check_axes(axes, len(q), table.shape[1] // 2)
     if q.is_cuda:
         from baton.kernels import rope_triton
 
@@ -178,6 +174,11 @@ def _rotate(heads: Tensor, cos_sin: Tensor, interleaved: bool) -> None:
     first_sin = first * sin
     first.mul_(cos).sub_(second * sin)
     second.mul_(cos).add_(first_sin)
+
+
+def _check_axes(axes: Axes, tokens: int, pairs: int) -> None:
+    if axes.shifts.shape != (tokens, 3) or not axes.shifts.is_contiguous() or axes.of_pair.shape != (pairs,):
+        raise ValueError("axes must hold three contiguous shifts for each token, and an axis for each pair")
 
 
 def _check_shapes(

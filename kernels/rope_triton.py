@@ -112,12 +112,8 @@ def _rope_and_store(
     q_blocks: tl.constexpr = (HEADS + HEAD_BLOCK - 1) // HEAD_BLOCK
     token, block = tl.program_id(0).to(tl.int64), tl.program_id(1)
     position = tl.load(positions + token)
-    if shifts is None:
-        cos_sin = table + position.to(tl.int64) * 2 * PAIRS
-    else:
-        cos_sin = (
-            table + (position + _pair_shifts(shifts + 3 * token, pair_axes, PAIRS, DIM_BLOCK)).to(tl.int64) * 2 * PAIRS
-        )
+    places = position if shifts is None else position + _pair_shifts(shifts + 3 * token, pair_axes, PAIRS, DIM_BLOCK)
+    cos_sin = table + places.to(tl.int64) * 2 * PAIRS
     slot = tl.load(slots + token).to(tl.int64)
     if block < q_blocks:
         heads = block * HEAD_BLOCK + tl.arange(0, HEAD_BLOCK)[:, None]

@@ -1,12 +1,14 @@
 import pytest
 import torch
-from transformers import LlamaConfig
+from transformers import LlamaConfig, Qwen2_5_VLTextConfig, Qwen3VLTextConfig
 from transformers.models.gpt_neox.modeling_gpt_neox import apply_rotary_pos_emb as rotate_halves
 from transformers.models.gptj.modeling_gptj import apply_rotary_pos_emb as rotate_neighbours
 from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
+from transformers.models.qwen2_5_vl.modeling_qwen2_5_vl import Qwen2_5_VLRotaryEmbedding
 from transformers.models.qwen3.modeling_qwen3 import Qwen3RMSNorm
+from transformers.models.qwen3_vl.modeling_qwen3_vl import Qwen3VLTextRotaryEmbedding
 
-from baton.kernels.rope import rope_and_store, rope_table
+from baton.kernels.rope import Axes, pair_axes, rope_and_store, rope_table
 from tests.kernels.paths import DTYPES, PATHS, assert_rounds_like, assert_rows_independent, device_of, module_of, random
 
 DEFAULT = {"rope_type": "default", "rope_theta": 10000.0}
@@ -125,6 +127,38 @@ def test_rotation_and_store_match_transformers(path, dtype, head_dim, rotary_dim
 
 @pytest.mark.parametrize("path", PATHS)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(
+    ("sections", "interleaved"), [([16, 24, 24], False), ([24, 20, 20], True), ([21, 17, 10], True)]
+)
+def test_three_axes_match_transformers(path, dtype, sections, interleaved):
+    device, head_dim = device_of(path), 2 * sum(sections)
+    config_class, embedding_class = (
+        (Qwen3VLTextConfig, Qwen3VLTextRotaryEmbedding)
+        if interleaved
+        else (Qwen2_5_VLTextConfig, Qwen2_5_VLRotaryEmbedding)
+    )
+    parameters = {**DEFAULT, "rope_theta": 30.0}  # so that even the last pair turns
+    shape = {"hidden_size": HEADS * head_dim, "num_attention_heads": HEADS, "head_dim": head_dim}
+    embedding = embedding_class(config_class(**shape, rope_parameters={**parameters, "mrope_section": sections}))
+    # Text, two tokens of an image, and text that lags behind its position.
+    places = torch.tensor([[3, 3, 3], [4, 4, 31], [4, 17, 9], [32, 32, 32]], dtype=torch.int32)
+    positions, slots = torch.tensor([[3, 31, 373, 499], [0, 1, 2, 3]], dtype=torch.int32)
+    q, k, v = split(random(4, HEADS + 2 * KV_HEADS, head_dim, dtype=dtype, device=device))
+    cos, sin = (x.to(device) for x in embedding(q.cpu(), places.T[:, None]))
+    expected_q, expected_k = rotate_halves(q[None], k[None], cos, sin, unsqueeze_dim=2)
+    cache = q.new_zeros((1, 2, KV_HEADS, PAGE_SIZE, head_dim))
+    of_pair = torch.tensor(pair_axes(sections, interleaved), dtype=torch.int32, device=device)
+    axes, table = Axes((places - positions[:, None]).to(device), of_pair), rope_table(head_dim, 500, parameters, device)
+
+    module_of("rope", path).rope_and_store(q, k, v, positions.to(device), slots.to(device), table, cache, axes=axes)
+
+    assert_rounds_like(q, expected_q[0], path)
+    assert_rounds_like(cache[0, 0].transpose(0, 1), expected_k[0], path)
+    assert torch.equal(cache[0, 1].transpose(0, 1), v)
+
+
+@pytest.mark.parametrize("path", PATHS)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_a_rows_rotation_ignores_its_batch(path, dtype):
     device = device_of(path)
     projection = random(131, HEADS + 2 * KV_HEADS, 96, dtype=dtype, device=device)
@@ -165,5 +199,7 @@ def test_tensors_that_do_not_fit_are_refused():
     for positions, slots in ((ids + 4, ids), (ids, ids + PAGE_SIZE)):
         with pytest.raises(IndexError, match="outside"):
             rope_and_store(q, k, v, positions, slots, table, cache)
+    with pytest.raises(ValueError, match="axes"):
+        rope_and_store(q, k, v, ids, ids, table, cache, axes=Axes(ids.new_zeros(3, 2).T, ids.new_zeros(4)))
     with pytest.raises(ValueError, match="dtype"):
         rope_and_store(q, k, v, ids, ids, table, cache.half())

@@ -30,6 +30,7 @@ def launch_layer(dtype, rows):
     weight = torch.empty(96, dtype=dtype)
     for head_dim, rotary_dim, options in [
         (128, 128, {}),
+        (128, 128, {"axes": (ids.new_zeros(rows, 3), ids.new_zeros(64))}),
         (96, 48, {"interleaved": True, "q_norm": weight, "k_norm": weight}),
     ]:
         q, k, v = torch.empty(rows, 48, head_dim, dtype=dtype).split([32, 8, 8], dim=1)
@@ -56,7 +57,7 @@ def launch_all():
 
 def test_every_dtype_compiles_with_no_variant_for_a_batch_size():
     kernels = compile_for_sm90(launch_all)
-    variants = {"_rms_norm": 2, "_silu_and_mul": 1, "_rope_and_store": 2, "_move_pages": 3}
+    variants = {"_rms_norm": 2, "_silu_and_mul": 1, "_rope_and_store": 3, "_move_pages": 3}
     variants |= dict.fromkeys(["_edit", "_scan", "_pick", "_weigh_groups", "_write_logprobs"], 1)
     assert Counter(kernel.name for kernel in kernels) == {name: n * len(DTYPES) for name, n in variants.items()}
     # Only the odd vocabulary, whose loads are not vectors, may spill.

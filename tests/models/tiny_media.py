@@ -43,20 +43,23 @@ _ENCODERS = {
 }
 
 
-def tiny_media_model(family: str, folder: Path, text=None, encoder=None, **overrides):
+def tiny_media_model(family: str, folder: Path, text=None, encoder=None, seed=0, **overrides):
     """Saves a seeded float32 model into `folder`, and returns it. `text` and `encoder` override those two configs."""
     is_audio = family == "qwen2_audio"
+    placeholder_key = "audio_token_index" if is_audio else "image_token_id"
     values = {
         "text_config": SHAPE | _TEXT[family] | (text or {}),
         "audio_config" if is_audio else "vision_config": _ENCODERS[family] | (encoder or {}),
-        "audio_token_index" if is_audio else "image_token_id": PLACEHOLDER,
+        placeholder_key: PLACEHOLDER,
     }
     config = transformers.AutoConfig.for_model(family, **(values | overrides))
     with torch.random.fork_rng(devices=[]):
         model = getattr(transformers, type(config).__name__.replace("Config", "ForConditionalGeneration"))(config)
-    generator = torch.Generator().manual_seed(FAMILIES.index(family))
+    generator = torch.Generator().manual_seed(10 * seed + FAMILIES.index(family))
     for name, parameter in model.eval().named_parameters():
         parameter.requires_grad_(False).copy_(_scaled(name, torch.randn(parameter.shape, generator=generator)))
+    # Transformers would take a generated placeholder for a part of the media.
+    model.lm_head.weight[getattr(config, placeholder_key)] = 0
     model.save_pretrained(folder)
     return model
 
