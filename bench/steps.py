@@ -12,6 +12,7 @@ import torch
 from torch.profiler import ProfilerActivity, profile
 
 from baton.bench.limits import copy_bandwidth, matmul_rate
+from baton.bench.speculation import Insistent, Miscounter
 from baton.cluster.settings import Settings
 from baton.engine.core.outbox import Outbox
 from baton.engine.core.page_pool import PagePool
@@ -19,8 +20,11 @@ from baton.engine.core.scheduler import Scheduler
 from baton.engine.core.sequence import Sequence
 from baton.engine.device import pick_dtype
 from baton.engine.engine import Engine
-from baton.engine.loading import load_runner
+from baton.engine.loading import LoadedModel, load_runner
 from baton.engine.planning import architecture_of
+from baton.models.cuts import EXPERT
+from baton.models.deepseek import DeepseekConfig
+from baton.models.experts import ExpertsConfig
 from baton.models.weights import is_projection
 from baton.proto.node_pb2 import Job, Sampling
 
@@ -36,16 +40,50 @@ class Case(NamedTuple):
     rows: int
     tokens: int
     sampled: bool = False
+    # That every step verifies for each stream.
+    drafts: int = 0
 
     def __str__(self) -> str:
         kind = f"decode {self.rows} x" if self.rows else "prefill"
-        return f"{kind} {self.tokens}{', sampled' if self.sampled else ''}"
+        drafts = f", {self.drafts} drafts" if self.drafts else ""
+        return f"{kind} {self.tokens}{', sampled' if self.sampled else ''}{drafts}"
+
+
+class TouchedExperts:
+    """Which experts each timed step read, from the layers' own counts. On a GPU, `note` waits for nothing."""
+
+    def __init__(self, model: LoadedModel) -> None:
+        self.layers = model.experts.layers if model.experts else []
+        self._on_step_thread = model.on_step_thread
+        self._counts: list[torch.Tensor] = []
+
+    def begin(self) -> None:
+        self._counts = []
+        self.note()
+
+    def note(self) -> None:
+        if self.layers:
+            counts = [layer.mixture.counts for layer in self.layers]
+            self._on_step_thread(lambda: self._counts.append(torch.stack(counts)))
+
+    def per_step(self) -> list[float]:
+        """The mean for each layer, between the notes since `begin`."""
+        return torch.stack(self._counts).diff(dim=0).count_nonzero(2).float().mean(0).tolist() if self.layers else []
+
+    def further_bytes(self) -> float:
+        """Beyond one token's experts, which a model's `weight_bytes` holds."""
+        touched = zip(self.layers, self.per_step(), strict=True)
+        return sum((count - layer.routing.chosen) * layer.expert_bytes for layer, count in touched)
+
+    def __str__(self) -> str:
+        return f"{statistics.mean(self.per_step()):.1f} of {self.layers[0].routing.experts} experts a layer"
 
 
 class Steps:
     def __init__(self, settings: Settings) -> None:
         self.model = load_runner(settings, random_pool, lambda progress: None)
         self._architecture = architecture_of(settings)
+        self.touched = TouchedExperts(self.model)
         self._settings = settings
         self._attempts = count(1)
         device = self.model.pool.device
@@ -54,18 +92,25 @@ class Steps:
     def fits(self, case: Case) -> bool:
         length = case.tokens + (3 * DECODE_STEPS if case.rows else 1)
         pages = max(case.rows, 1) * (length // self._settings.page_size + 2)
-        within_limits = length <= self.model.context_length and case.rows <= self._settings.max_running_requests
+        rows = case.rows * (1 + case.drafts)
+        within_limits = length <= self.model.context_length and rows <= self._settings.max_running_requests
         return within_limits and pages <= self.model.pool.shape[1]
 
     def limit_s(self, case: Case) -> float:
+        """With experts, that of the decode round which has just run."""
         if case.rows:
             kv_bytes = (
                 case.rows * (case.tokens + DECODE_STEPS) * self.model.pool[:, 0].nbytes / self._settings.page_size
             )
-            return (self.model.weight_bytes + kv_bytes) / self.bandwidth
+            return (self.model.weight_bytes + self.touched.further_bytes() + kv_bytes) / self.bandwidth
         shape = self._architecture
-        weights = sum(size[0] * size[1] for name, size in shape.tensor_shapes().items() if is_projection(name))
-        attention = 2 * shape.layers * shape.heads * shape.head_dim * case.tokens**2
+        chosen = shape.routing.chosen / shape.routing.experts if isinstance(shape, ExpertsConfig) else 1
+        sizes = {name: size[0] * size[1] for name, size in shape.tensor_shapes().items() if is_projection(name)}
+        weights = sum(size * (chosen if EXPERT.search(name) else 1) for name, size in sizes.items())
+        # A prompt's keys and values are cheapest once they are expanded from the latent.
+        latent = shape.latent if isinstance(shape, DeepseekConfig) else None
+        key_and_value = latent.nope + latent.rope + latent.value_dim if latent else 2 * shape.head_dim
+        attention = shape.layers * shape.heads * key_and_value * case.tokens**2
         return (2 * weights * case.tokens + attention) / self.rate
 
     def rounds(self, case: Case, adapters: Iterable[str] = ("",)) -> Iterator[Callable[[], float]]:
@@ -76,6 +121,8 @@ class Steps:
         settings = self._settings
         pool = PagePool(self.model.pool.shape[1], settings.page_size)
         engine = Engine(Scheduler(pool, self.model.chunk_tokens, settings.max_running_requests), self.model.runner)
+        if case.drafts:
+            engine.scheduler.speculator = Insistent(Miscounter(), case.drafts, settings.max_running_requests)
         outbox, turns = Outbox(), cycle(adapters)
 
         def step() -> int:
@@ -89,9 +136,11 @@ class Steps:
             return len(tokens)
 
         def decode() -> float:
+            self.touched.begin()
             start = time.perf_counter()
             for _ in range(DECODE_STEPS):
                 step()
+                self.touched.note()
             return (time.perf_counter() - start) / DECODE_STEPS
 
         def prefill() -> float:
@@ -133,15 +182,18 @@ def report_steps(settings: Settings, cases: list[Case], kernels: bool, show: Cal
             continue
         times_s: list[float] = []
         shares: list[tuple[str, float]] = []
-        idle = ""
+        limit_s, touched, idle = 0.0, "", ""
         for work in steps.rounds(case):
             if len(times_s) < (1 if case.rows else PREFILL_ROUNDS):
                 times_s.append(work())
+                limit_s = steps.limit_s(case)
+                touched = f"   {steps.touched}" if case.rows and steps.touched.layers else ""
             elif steps.model.pool.is_cuda:
                 idle_share, shares = _profile(work)
                 idle = f"   GPU idle {idle_share:.1%}"
-        time_s, limit_s = statistics.median(times_s), steps.limit_s(case)
-        show(f"{case!s:28} {time_s * 1e3:9.2f} ms   limit {limit_s * 1e3:9.2f} ms   {limit_s / time_s:4.0%}{idle}")
+        time_s = statistics.median(times_s)
+        beside = f"{limit_s / time_s:4.0%}{touched}{idle}"
+        show(f"{case!s:28} {time_s * 1e3:9.2f} ms   limit {limit_s * 1e3:9.2f} ms   {beside}")
         for name, share in shares[: SHOWN_KERNELS if kernels else 0]:
             show(f"    {share:6.1%}  {name[:100]}")
 

@@ -87,6 +87,8 @@ class ExpertWeights(NamedTuple):
     gate_up: Stack  # each expert's gate above its up
     down: Stack
     held: range
+    # The shared experts' gate above their up, and their down, if those are tensors: a kernel may do `Shared`'s work.
+    shared: tuple[Tensor, Tensor] | None = None
 
 
 class Mixture(Protocol):

@@ -3,6 +3,7 @@
 A launch costs as much as a twentieth of the layer here, so none is spent on choosing, grouping or summing: each program
 works the choice out again from the logits. A program is one warp, which reads a few rows of weights straight into
 registers. The downs know their experts before the gates are done, and start to read while those finish.
+Shared experts take the places after the chosen ones.
 """
 
 from typing import NamedTuple
@@ -23,7 +24,12 @@ class RowTiles(NamedTuple):
     router_strip: int = 2
     gate_strip: int = 1
     gate_step: int = 2048
-    down_step: int = 256
+    gate_warps: int = 1
+    # The weights that a program of the downs reads at once, of all its places.
+    down_tile: int = 2048
+    down_warps: int = 1
+    # With no more, an H100 holds the programs for 2,048 outputs all at once.
+    down_registers: int = 128
     # The inputs of each down row that are fetched while the gates still run.
     down_ahead: int = 2048
 
@@ -59,7 +65,7 @@ def _products(
 @triton.jit
 def _expert_row_gates(
     normed: tl.tensor, logits: tl.tensor, bias: tl.tensor | None, slots: tl.tensor, values: tl.tensor,
-    scales: tl.tensor | None, gated: tl.tensor,
+    scales: tl.tensor | None, shared: tl.tensor | None, gated: tl.tensor, SHARED: tl.constexpr,
     FIRST: tl.constexpr, HELD: tl.constexpr, HIDDEN: tl.constexpr, WIDTH: tl.constexpr, GROUP: tl.constexpr,
     STRIP: tl.constexpr, STEP: tl.constexpr, WAIT_FIRST: tl.constexpr, WAIT_LAST: tl.constexpr,
     EXPERTS: tl.constexpr, EXPERTS_BLOCK: tl.constexpr, CHOSEN: tl.constexpr, GROUPS: tl.constexpr,
@@ -75,12 +81,18 @@ def _expert_row_gates(
     expert = tl.sum(tl.sum(tl.where(places == place, every, 0), 1)) - FIRST
     wanted = (outputs < WIDTH) & is_token & (expert >= 0) & (expert < HELD)
     rows = expert.to(tl.int64) * 2 * WIDTH + outputs
+    starts, to_up = values + rows[:, None] * HIDDEN, WIDTH * HIDDEN
+    if SHARED:
+        is_shared = place >= CHOSEN
+        wanted = tl.where(is_shared, outputs < WIDTH, wanted)
+        starts = tl.where(is_shared, shared + ((place - CHOSEN) * WIDTH + outputs)[:, None] * HIDDEN, starts)
+        to_up = tl.where(is_shared, SHARED * WIDTH * HIDDEN, to_up)
     gate, up = tl.zeros([STRIP], tl.float32), tl.zeros([STRIP], tl.float32)
     for first in range(0, HIDDEN, STEP):
         inner = first + tl.arange(0, STEP)[None, :]
-        gates, inside = values + rows[:, None] * HIDDEN + inner, wanted[:, None] & (inner < HIDDEN)
+        gates, inside = starts + inner, wanted[:, None] & (inner < HIDDEN)
         gate_tile = tl.load(gates, inside, 0.0, eviction_policy="evict_first")
-        up_tile = tl.load(gates + WIDTH * HIDDEN, inside, 0.0, eviction_policy="evict_first")
+        up_tile = tl.load(gates + to_up, inside, 0.0, eviction_policy="evict_first")
         x = tl.load(normed + inner, inner < HIDDEN, 0.0)
         gate += tl.sum(_products(gate_tile, x, scales, rows, wanted, first, HIDDEN, GROUP), 1)
         up += tl.sum(_products(up_tile, x, scales, rows + WIDTH, wanted, first, HIDDEN, GROUP), 1)
@@ -96,10 +108,10 @@ def _expert_row_gates(
 @triton.jit
 def _expert_row_downs(
     gated: tl.tensor, logits: tl.tensor, bias: tl.tensor | None, slots: tl.tensor, values: tl.tensor,
-    scales: tl.tensor | None, base: tl.tensor | None, out: tl.tensor, counts: tl.tensor,
-    FIRST: tl.constexpr, HELD: tl.constexpr, HIDDEN: tl.constexpr, WIDTH: tl.constexpr, GROUP: tl.constexpr,
-    PLACES: tl.constexpr, STEP: tl.constexpr, AHEAD: tl.constexpr, EARLY: tl.constexpr, NORMALISE: tl.constexpr,
-    SCALE: tl.constexpr,
+    scales: tl.tensor | None, shared: tl.tensor | None, base: tl.tensor | None, out: tl.tensor, counts: tl.tensor,
+    SHARED: tl.constexpr, FIRST: tl.constexpr, HELD: tl.constexpr, HIDDEN: tl.constexpr, WIDTH: tl.constexpr,
+    GROUP: tl.constexpr, PLACES: tl.constexpr, STEP: tl.constexpr, AHEAD: tl.constexpr, EARLY: tl.constexpr,
+    NORMALISE: tl.constexpr, SCALE: tl.constexpr,
     EXPERTS: tl.constexpr, EXPERTS_BLOCK: tl.constexpr, CHOSEN: tl.constexpr, GROUPS: tl.constexpr,
     CHOSEN_GROUPS: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -113,6 +125,10 @@ def _expert_row_downs(
     rows = tl.where(wanted, expert, 0).to(tl.int64) * HIDDEN + output
     inner = tl.arange(0, STEP)[None, :]
     weights, gated = values + rows[:, None] * WIDTH, gated + place[:, None] * WIDTH
+    is_shared = (place >= CHOSEN) & (place < CHOSEN + SHARED)
+    if SHARED:
+        weights = tl.where(is_shared[:, None], shared + (output * SHARED + place - CHOSEN)[:, None] * WIDTH, weights)
+        wanted |= is_shared
     tile = tl.load(weights + inner, wanted[:, None] & (inner < WIDTH), 0.0, eviction_policy="evict_first")
     if EARLY and AHEAD > 0 and WIDTH > STEP:
         lines = weights + tl.minimum(STEP + tl.arange(0, AHEAD // LINE) * LINE, WIDTH - 1)[None, :]
@@ -120,6 +136,7 @@ def _expert_row_downs(
         fetch: tl.constexpr = "{ .reg .pred p; setp.ne.s32 p, $2, 0; @p prefetch.global.L2 [$1]; }"
         tl.inline_asm_elementwise(fetch, "=r,l,r", [lines, flags], tl.int32, is_pure=False, pack=1)
     gates = tl.sum(tl.where(is_at, weigh(own_logits, places, EXPERTS, bias is not None, NORMALISE, SCALE), 0.0), 1)
+    gates = tl.where(is_shared, 1.0, gates)
     if scales is not None and GROUP == 0:
         gates *= tl.load(scales + rows, wanted, 0.0)
     if EARLY:
@@ -147,26 +164,37 @@ def mix_row(
     """For any weights but int4."""
     held, hidden, width = len(weights.held), x.shape[1], weights.down.inputs
     gate_group, down_group = (stack.group if stack.has_groups else 0 for stack in (weights.gate_up, weights.down))
+    extra = _shared_places(weights)
+    shared_gate_up, shared_down = weights.shared if weights.shared and extra else (None, None)
     normed, total, out = torch.empty_like(x), torch.empty_like(x), torch.empty_like(x)
-    logits, gated = x.new_empty(routing.experts, dtype=torch.float32), x.new_empty(routing.chosen, width)
+    logits, gated = x.new_empty(routing.experts, dtype=torch.float32), x.new_empty(routing.chosen + extra, width)
     early, block, constants = launches_early(x), triton.next_power_of_2(hidden), routing_constants(routing)
     _expert_logits[1, triton.cdiv(routing.experts, tiles.router_strip)](
         x, residual, weights.norm, weights.router, normed, total, logits, weights.eps,
         routing.experts, hidden, block, tiles.router_strip, early,
         launch_pdl=early, num_warps=min(max(block // 512, 1), 16),
     )  # fmt: skip
-    # Behind the shared experts, the gates read nothing that the kernel before writes.
-    base = shared(normed) if shared else None
-    _expert_row_gates[triton.cdiv(width, tiles.gate_strip), routing.chosen](
-        normed, logits, weights.bias, slots, weights.gate_up.values, weights.gate_up.scales, gated,
-        weights.held.start, held, hidden, width, gate_group, tiles.gate_strip, min(tiles.gate_step, block),
-        early and not shared, early and bool(shared), **constants, launch_pdl=early, num_warps=1, num_stages=1,
+    # Behind the shared experts' own kernels, the gates read nothing that the kernel before writes.
+    base = shared(normed) if shared and not extra else None
+    _expert_row_gates[triton.cdiv(width, tiles.gate_strip), len(gated)](
+        normed, logits, weights.bias, slots, weights.gate_up.values, weights.gate_up.scales, shared_gate_up, gated,
+        extra, weights.held.start, held, hidden, width, gate_group, tiles.gate_strip, min(tiles.gate_step, block),
+        early and base is None, early and base is not None, **constants,
+        launch_pdl=early, num_warps=tiles.gate_warps, num_stages=1,
     )  # fmt: skip
-    places = triton.next_power_of_2(routing.chosen)
+    places = triton.next_power_of_2(len(gated))
     _expert_row_downs[(hidden,)](
-        gated, logits, weights.bias, slots, weights.down.values, weights.down.scales, base, out, counts,
-        weights.held.start, held, hidden, width, down_group, places, tiles.down_step * max(1, 8 // places),
+        gated, logits, weights.bias, slots, weights.down.values, weights.down.scales, shared_down, base, out, counts,
+        extra, weights.held.start, held, hidden, width, down_group, places, tiles.down_tile // places,
         min(tiles.down_ahead, max(LINE.value, triton.next_power_of_2(width))), early, routing.normalise, routing.scale,
-        **constants, launch_pdl=early, num_warps=1, num_stages=1,
+        **constants, launch_pdl=early, num_warps=tiles.down_warps, num_stages=1, maxnreg=tiles.down_registers,
     )  # fmt: skip
     return out, total
+
+
+def _shared_places(weights: ExpertWeights) -> int:
+    """How many routed experts the shared ones amount to, or 0 if they are not of that kind."""
+    if not weights.shared or weights.down.scales is not None or weights.gate_up.scales is not None:
+        return 0
+    places, left_over = divmod(weights.shared[1].shape[1], weights.down.inputs)
+    return 0 if left_over or any(matrix.dtype != weights.norm.dtype for matrix in weights.shared) else places

@@ -154,15 +154,15 @@ class TritonExperts:
         self._weights = weights
         self._routing = routing
         self._exact = exact
-        self._row_tiles = None if exact or weights.down.zeros is not None else RowTiles()
+        self.row_tiles = None if exact or weights.down.zeros is not None else RowTiles()
         self.weight_bytes = weights.gate_up.nbytes + weights.down.nbytes
         self.counts = torch.zeros(routing.experts, dtype=torch.int64, device=weights.norm.device)
 
     def __call__(self, x: Tensor, residual: Tensor, slots: Tensor, shared: Shared | None) -> tuple[Tensor, Tensor]:
         weights, routing = self._weights, self._routing
         x, residual = x.contiguous(), residual.contiguous()
-        if len(x) == 1 and self._row_tiles:
-            return mix_row(x, residual, slots, shared, weights, routing, self.counts, self._row_tiles)
+        if len(x) == 1 and self.row_tiles:
+            return mix_row(x, residual, slots, shared, weights, routing, self.counts, self.row_tiles)
         (rows, hidden), held, early = x.shape, len(weights.held), launches_early(x)
         lengths = x.new_zeros(triton.next_power_of_2(held), dtype=torch.int32)
         lists, gates = lengths.new_empty(held, rows), x.new_empty(rows, routing.chosen, dtype=torch.float32)

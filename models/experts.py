@@ -71,6 +71,8 @@ class SharedExperts:
     def __init__(self, weights: Weights, prefix: str, exact: bool) -> None:
         self.gate_up = load_projection(weights, prefix, ("gate_proj", "up_proj"), exact)
         self.down = load_projection(weights, prefix, ("down_proj",), exact)
+        gate_up, down = (weights.places[f"{prefix}.{name}.weight"].homes[0] for name in ("gate_proj", "down_proj"))
+        self.matrices = (gate_up, down) if isinstance(gate_up, Tensor) and isinstance(down, Tensor) else None
 
     def __call__(self, normed: Tensor) -> Tensor:
         return self.down.of_gate(self.gate_up(normed))
@@ -81,6 +83,8 @@ class ExpertsMlp:
 
     def __init__(self, weights: Weights, layer: int, routing: Routing, eps: float, exact: bool) -> None:
         prefix, held = f"model.layers.{layer}", weights.shard.experts(routing.experts)
+        shared = f"{prefix}.mlp.shared_experts"
+        self.shared = SharedExperts(weights, shared, exact) if f"{shared}.down_proj.weight" in weights else None
         loaded = ExpertWeights(
             norm=weights.load(f"{prefix}.post_attention_layernorm.weight"),
             eps=eps,
@@ -90,13 +94,12 @@ class ExpertsMlp:
             gate_up=_load_stack(weights, f"{prefix}.mlp.experts", held, ("gate_proj", "up_proj")),
             down=_load_stack(weights, f"{prefix}.mlp.experts", held, ("down_proj",)),
             held=held,
+            shared=self.shared.matrices if self.shared else None,
         )
         try:
             self.mixture = _new_mixture(weights, loaded, routing, exact)
         except ValueError as error:
             raise ModelError(f"cannot serve the experts of {prefix}: {error}") from error
-        shared = f"{prefix}.mlp.shared_experts"
-        self.shared = SharedExperts(weights, shared, exact) if f"{shared}.down_proj.weight" in weights else None
         self.layer = layer
         self.routing = routing
         # The least that a step reads is one token's experts.

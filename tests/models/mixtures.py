@@ -19,7 +19,7 @@ MIXTURES = {
 
 
 def tiny_mixture(family, folder, seed=0, stacked=False, **overrides):
-    """Saves a seeded float32 model into `folder` and returns it. Unless `stacked`, it is stored as published ones are."""
+    """Saves a seeded float32 model into `folder` and returns it. Unless `stacked`, as published ones are stored."""
     config = transformers.AutoConfig.for_model(family, **(SHAPE | MIXTURES[family] | overrides))
     with torch.random.fork_rng(devices=[]):
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32).eval().requires_grad_(False)
