@@ -36,6 +36,7 @@ from baton.engine.parallel.leader import Spread, load_leader
 from baton.engine.parallel.peers import meet_as_first, on_own_device
 from baton.engine.planning import Progress
 from baton.engine.processors import load_processors
+from baton.engine.speculation.choice import speculator_of
 from baton.engine.tiers.opening import open_tiers
 from baton.node.calibration import calibrate
 from baton.node.engine_admin import EngineAdmin, new_admin
@@ -80,6 +81,7 @@ def run_engine(launch: Launch, receive: Callable[[], bytes], report: Callable[[E
     guides = Guides(load_tokenizer, model.vocab_size, min(usable_cores(), MOST_MASK_THREADS), wake)
     generates = model.causal and not settings.is_embedding
     meter = calibrate(model.runner, capacity) if generates else StepMeter()
+    engine.scheduler.speculator = speculator_of(settings, model, meter.cost.predict_s)
     tiers = open_tiers(
         settings, model, capacity.fingerprint, engine.scheduler, meter, wake, spread.pages if spread else None
     )
@@ -180,6 +182,7 @@ def _capacity(settings: Settings, model: LoadedModel, bootstrap_address: str) ->
         weights=model.weights_digest,
         dtype=model.number_format,
         page_size=settings.page_size,
+        drafter=model.stepper.shadow.name if model.stepper and model.stepper.shadow else "",
         kv_layout="x".join(map(str, model.page_shape)),
         deterministic=device_kind if settings.deterministic else "",
     )
@@ -200,6 +203,7 @@ def _capacity(settings: Settings, model: LoadedModel, bootstrap_address: str) ->
         shares_prefixes=model.causal,
         device=f"{pool.device} ({device_kind})" if pool.is_cuda else "cpu",
         hidden_size=model.hidden_size,
+        speculative_algorithm=settings.speculative_algorithm,
         weight_bytes=model.weight_bytes,
         kv_bytes_per_token=math.prod(model.page_shape) * pool.element_size() // settings.page_size,
     )

@@ -16,6 +16,7 @@ from baton.cluster.model_files import model_digest
 from baton.cluster.secret import cluster_secret
 from baton.cluster.settings import Settings
 from baton.cluster.tls import mutual_tls
+from baton.engine.lora_flags import lora_enabled
 from baton.engine.parallel.channel import Channel, Door, shut
 from baton.engine.parallel.layout import Layout
 from baton.node.rank_processes import WATCH_INTERVAL_S, RankProcesses
@@ -26,9 +27,9 @@ SILENCE_TIMEOUT_S = 5.0
 SHARED_FLAGS = (
     *("tp_size", "pp_size", "ep_size", "nnodes", "dtype", "quantization", "kv_cache_dtype", "load_format"),
     *("json_model_override_args", "is_embedding", "deterministic", "context_length", "page_size"),
-    *("chunked_prefill_size", "max_running_requests", "speculative_algorithm", "speculative_num_draft_tokens"),
+    *("chunked_prefill_size", "max_running_requests", "speculative_algorithm"),
     *("attention_backend", "prefill_attention_backend", "decode_attention_backend"),
-    *("enable_lora", "lora_paths", "max_lora_rank", "lora_target_modules", "max_loras_per_batch"),
+    *("max_lora_rank", "lora_target_modules", "max_loras_per_batch"),
 )
 
 log = logging.getLogger(__name__)
@@ -44,13 +45,14 @@ class OtherHosts:
         self.wants_drain = False
         self._terms = _terms(settings)
         self._missing = set(range(1, settings.nnodes))
+        self._count = settings.nnodes - 1
         self._farewell = HostBeat()
         self._ended = threading.Event()
         door = _door(settings)
         self._listener = listen(*split_address(settings.dist_init_addr))
         self._arrivals = door.admit(self._listener, RankWelcome(port=meeting_port, node_id=node_id), self._refusal)
         self._links: list[threading.Thread] = []
-        for _ in range(1, settings.nnodes):
+        for _ in range(self._count):
             threading.Thread(target=self._keep_link, name="baton-host", daemon=True).start()
         log.info("waiting at %s for the node's other hosts", settings.dist_init_addr)
 
@@ -74,7 +76,7 @@ class OtherHosts:
     def _keep_link(self) -> None:
         hello, channel = self._arrivals.get()
         self._links.append(threading.current_thread())
-        if len(self._links) == int(self._terms["--nnodes"]) - 1:
+        if len(self._links) == self._count:
             shut(self._listener)  # a host that starts again then waits for this one to do so too
         with channel.socket as sock:
             sock.settimeout(SILENCE_TIMEOUT_S)
@@ -138,9 +140,14 @@ def _door(settings: Settings) -> Door:
         raise StartError(
             f"--dist-init-addr {settings.dist_init_addr} is beyond loopback, which needs a --cluster-secret"
         )
-    return Door("hosts", cluster_secret(settings), mutual_tls(settings))
+    if tls := mutual_tls(settings):
+        log.warning("activations cross between the node's hosts outside TLS, since NCCL and Gloo have none")
+    return Door("hosts", cluster_secret(settings), tls)
 
 
 def _terms(settings: Settings) -> dict[str, str]:
     flags = {f"--{name.replace('_', '-')}": str(getattr(settings, name)) for name in SHARED_FLAGS}
-    return flags | {"the digest of config.json": model_digest(settings.model)}
+    return flags | {
+        "--enable-lora": str(lora_enabled(settings)),
+        "the digest of config.json": model_digest(settings.model),
+    }

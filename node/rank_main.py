@@ -4,6 +4,7 @@ import logging
 import os
 import signal
 import threading
+import time
 
 import msgspec
 
@@ -11,6 +12,7 @@ from baton.cluster.errors import StartError
 from baton.cluster.logs import setup_logging
 from baton.node.child_setup import begin_child, importing_torch
 from baton.node.launch import RankLaunch
+from baton.node.rank_processes import WATCH_INTERVAL_S
 
 log = logging.getLogger(__name__)
 
@@ -37,6 +39,7 @@ def main() -> None:
 
 def _end(error: BaseException | None) -> None:
     if isinstance(error, ConnectionError):
+        time.sleep(2 * WATCH_INTERVAL_S)  # if the node is ending, this process is killed meanwhile
         log.error("rank 0 is out of reach: %s", error)
     else:
         log.critical("the rank failed", exc_info=error)

@@ -42,7 +42,11 @@ class Groups:
         self._sums_in_order = exact and layout.tp_size > 2
         if device.type == "cuda":
             torch.cuda.set_device(device)
-        with _listening_at(own_address):
+        interface = _interface_of(own_address)
+        # The last is what torch's manual asks of those who capture collective calls.
+        with _unless_set(
+            GLOO_SOCKET_IFNAME=interface, NCCL_SOCKET_IFNAME=interface, TORCH_NCCL_ASYNC_ERROR_HANDLING="0"
+        ):
             backend = "nccl" if device.type == "cuda" else "gloo"
             dist.init_process_group(backend, timeout=PATIENCE, world_size=layout.size, rank=rank, store=store)
             stages = [list(layout.ranks_of_stage(stage)) for stage in range(layout.pp_size)]
@@ -83,16 +87,19 @@ class Groups:
         dist.send(x, self._later)
 
 
-@contextmanager
-def _listening_at(address: str) -> Iterator[None]:
-    """Both libraries read an interface's name from the environment. It must not stay there for a trainer's group."""
+def _interface_of(address: str) -> str:
     wanted = "127.0.0.1" if address.startswith("127.") else address
     interfaces = psutil.net_if_addrs().items()
-    name = next(name for name, entries in interfaces if any(e.address.partition("%")[0] == wanted for e in entries))
-    unset = [variable for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME") if variable not in os.environ]
-    os.environ.update(dict.fromkeys(unset, name))
+    return next(name for name, entries in interfaces if any(e.address.partition("%")[0] == wanted for e in entries))
+
+
+@contextmanager
+def _unless_set(**variables: str) -> Iterator[None]:
+    """Not for good, since the process that joins a trainer's group would inherit them."""
+    added = {name: value for name, value in variables.items() if name not in os.environ}
+    os.environ.update(added)
     try:
         yield
     finally:
-        for variable in unset:
-            del os.environ[variable]
+        for name in added:
+            del os.environ[name]

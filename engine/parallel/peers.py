@@ -3,6 +3,7 @@
 import socket
 import threading
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 
 import torch
@@ -61,8 +62,9 @@ class RankPeers:
         def serve(channel: Channel) -> None:
             if device.type == "cuda":
                 torch.cuda.set_device(device)
-            while True:
-                channel.write_bytes(answer(channel.read_bytes()))
+            with suppress(ConnectionError):  # the orders end too
+                while True:
+                    channel.write_bytes(answer(channel.read_bytes()))
 
         threading.Thread(target=serve, args=(self.lanes[0].calls,), name="baton-calls", daemon=True).start()
 
@@ -83,21 +85,21 @@ def on_own_device(settings: Settings, rank: int) -> Settings:
 
 def meet_as_first(settings: Settings, node_id: str, listener: socket.socket) -> RankPeers:
     """Waits for all other ranks. `settings` name this rank's device."""
-    layout, host = Layout.of(settings), listener.getsockname()[0]
+    layout, host, device = Layout.of(settings), listener.getsockname()[0], pick_device(settings.device)
     store_listener = listen(host, 0)
     port = store_listener.getsockname()[1]
     store = open_store(store_listener, layout.size)
-    lanes = await_ranks(_door(settings, node_id), listener, layout.size, port)
-    groups = Groups(store, layout, 0, host, pick_device(settings.device), settings.deterministic)
+    lanes = await_ranks(_door(settings, node_id), listener, layout.size, port, device.type)
+    groups = Groups(store, layout, 0, host, device, settings.deterministic)
     return RankPeers(settings, 0, groups, lanes)
 
 
 def meet_as_other(settings: Settings, node_id: str, rank: int, meeting: tuple[str, int]) -> RankPeers:
-    layout = Layout.of(settings)
-    lanes, port = reach_first_rank(_door(settings, node_id), meeting, rank)
+    layout, device = Layout.of(settings), pick_device(settings.device)
+    lanes, port = reach_first_rank(_door(settings, node_id), meeting, rank, device.type)
     store = reach_store(lanes.orders.socket.getpeername()[0], port, layout.size)
     own_address = lanes.orders.socket.getsockname()[0]
-    groups = Groups(store, layout, rank, own_address, pick_device(settings.device), settings.deterministic)
+    groups = Groups(store, layout, rank, own_address, device, settings.deterministic)
     return RankPeers(settings, rank, groups, [lanes])
 
 

@@ -23,7 +23,7 @@ class Stage:
         self,
         token_ids: Tensor,
         batch: Batch,
-        pool: Tensor,
+        pool: Iterable[Tensor],
         stored: Callable[[int], None] | None = None,
         rows: Tensor | None = None,
         given: Iterable[tuple[int, Tensor]] = (),
