@@ -32,3 +32,11 @@ def tiny_mixture(family, folder, seed=0, stacked=False, **overrides):
             tensor.copy_((3 if "embed_tokens" in name or "lm_head" in name else 1) * noise / noise.shape[-1] ** 0.5)
     model.save_pretrained(folder, save_original_format=not stacked)
     return model
+
+
+def choices_of(model, tokens, prompt_length):
+    """How often each layer's router in Transformers picks each expert. The last gets only the rows that sample."""
+    with torch.inference_mode():
+        *layers, last = model(torch.tensor([list(tokens)]), output_router_logits=True).router_logits
+    picks = (logits.topk(model.config.num_experts_per_tok).indices for logits in (*layers, last[prompt_length - 1 :]))
+    return [each.flatten().bincount(minlength=last.shape[1]).tolist() for each in picks]
