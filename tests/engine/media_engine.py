@@ -50,7 +50,7 @@ class MediaEngine:
         self.may_encode.set()
         self.encoders = loaded.open_encoders(self.woken.set)
         self.encoded, self.plans, self._replies, self._attempts = [], [], {}, itertools.count(1)
-        encode_run = self.encoders._encode_run
+        encode_run = getattr(self.encoders, "_encode_run", None)  # a text model has none
 
         def watched(inputs, run, tokens):
             assert self.may_encode.wait(60)
