@@ -28,7 +28,10 @@ class NextNodes:
 
     def find(self, journal: Journal) -> Prefixes:
         avoid = journal.last_placement.nodes if journal.last_placement and journal.culprits else ()
-        return self._fleet.find(journal.keys, len(journal.job.tokens), avoid, self.leaving(journal))
+        prefixes = self._fleet.find(journal.keys, len(journal.job.tokens), avoid, self.leaving(journal))
+        if media := journal.job.media:
+            prefixes.media_end = media[-1].runs[-1].start + media[-1].runs[-1].length
+        return prefixes
 
     def choose(self, journal: Journal, now: float, prefixes: Prefixes | None = None) -> Placement | None:
         fleet, weights_id = self._fleet, journal.job.weights
