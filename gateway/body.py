@@ -18,13 +18,16 @@ MAX_VALUES = 2_000_000
 MAX_STRINGS = 200_000
 MAX_CONTAINERS = 100_000
 BODY_TIMEOUT_S = 60.0
+# A larger body or reply is worked on in a thread, so that other streams go on meanwhile.
+INLINE_BYTES = 128 << 10
 
 _NOT_STRUCTURE = bytes(byte for byte in range(256) if byte not in b'"[]{},')
 _DEPTH_STEP = {ord("["): 1, ord("{"): 1, ord("]"): -1, ord("}"): -1}
 
 
 async def read_json(request: Request) -> Any:
-    return decode_json(await read_body(request))
+    body = await read_body(request)
+    return decode_json(body) if len(body) <= INLINE_BYTES else await asyncio.to_thread(decode_json, body)
 
 
 async def read_body(request: Request) -> bytes:

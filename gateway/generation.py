@@ -17,7 +17,7 @@ from starlette.types import Receive, Scope, Send
 from baton.client.client import Client
 from baton.cluster.errors import RequestError
 from baton.gateway.batch import Batch
-from baton.gateway.body import decode_json, read_body
+from baton.gateway.body import INLINE_BYTES, decode_json, read_body
 from baton.gateway.disconnects import until_disconnect
 from baton.gateway.errors import code_name, error_object, error_response, in_callers_terms, json_response
 from baton.gateway.followed import FOLLOWED, Follow
@@ -31,8 +31,6 @@ STREAM_HEADERS = (
     (b"cache-control", b"no-cache"),
     (b"x-accel-buffering", b"no"),  # or nginx holds events back
 )
-# A larger body or reply is worked on in a thread, so that other streams go on meanwhile.
-INLINE_BYTES = 128 << 10
 SERVER_SEND = "baton.server_send"
 
 

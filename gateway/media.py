@@ -5,7 +5,7 @@ from typing import Any, ClassVar
 
 from baton.client.media import media_input
 from baton.cluster.errors import RequestError
-from baton.gateway.fields import Fields, Neutral, convert
+from baton.gateway.fields import Fields, Neutral
 from baton.gateway.reply import Json
 from baton.proto.inference_pb2 import Chat
 from baton.proto.media_pb2 import MEDIA_KIND_AUDIO, MEDIA_KIND_IMAGE, MediaInput, MediaKind
@@ -46,7 +46,8 @@ class AudioPart(Part):
 
 
 def read_source(kind: MediaKind, source: Any, path: str, detail: str | None = None) -> MediaInput:
-    source = convert(source, Source, path)
+    if not isinstance(source, str | dict):
+        raise RequestError(f"{path} must hold strings, or objects with a url.", path)
     given = Url(url=source) if isinstance(source, str) else Url.parse(source, path)
     return media_input(kind, given.url, path, given.detail or detail)
 

@@ -1,5 +1,6 @@
 """POST /tokenize and POST /detokenize. One body and one reply serve SGLang's clients and vLLM's."""
 
+import asyncio
 from typing import Annotated, Any, ClassVar
 
 from msgspec import Meta
@@ -45,7 +46,8 @@ async def tokenize(client: Client, body: Any) -> Json:
             raise RequestError(
                 "add_special_tokens is for a prompt; a chat template adds its own.", "add_special_tokens"
             )
-        requests = [pb.TokenizeRequest(model=fields.model, chat=chat.translate(chat_body).request.chat)]
+        call = await asyncio.to_thread(chat.translate, chat_body)  # its images may be large
+        requests = [pb.TokenizeRequest(model=fields.model, chat=call.request.chat)]
     elif chat_body:
         raise RequestError(f"{min(chat_body)} is for messages, not for a prompt.", min(chat_body))
     else:

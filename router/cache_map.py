@@ -23,6 +23,8 @@ class Prefixes:
         self.known_tokens = 0
         # Those that are worth a look, whatever their load.
         self.nodes: list[NodeView] = []
+        # Where the prompt's last image or clip ends. A node that holds less must run the encoder.
+        self.media_end = 0
 
     def held_tokens(self, node: NodeView) -> tuple[int, int]:
         """On its device by the time that a new job runs, and there or in its host memory."""

@@ -54,7 +54,7 @@ def spares_streams(decode: NodeView, new_tokens: int, length: int) -> bool:
 
 def is_faster_in_place(decode: NodeView, prefill: NodeView, prefixes: Prefixes, now: float) -> bool:
     """A peer's pages do not count for the decode node: should their fetch fail, its streams would pay."""
-    if not decode.is_measured:
+    if not decode.is_measured or prefixes.held_tokens(decode)[1] < prefixes.media_end:
         return False
     length, speed = prefixes.length, decode.speed
     local = estimate(decode, prefixes, 0, speed)

@@ -1,7 +1,8 @@
 """The hosts from which the operator lets media be fetched, and the fetch."""
 
 import re
-from urllib.parse import urljoin, urlsplit
+import string
+from urllib.parse import quote, urljoin, urlsplit
 
 from baton.cluster.errors import StartError
 from baton.router.media.processor import BadFile
@@ -37,13 +38,16 @@ class Hosts:
     async def fetch(self, url: str, max_bytes: int) -> bytes:
         """Stops reading once it has more than `max_bytes`. The caller bounds the time."""
         import aiohttp  # slow to import, and most routers never fetch
+        import yarl
 
         self.check(url)
         headers = {"Accept-Encoding": "identity"}
         async with aiohttp.ClientSession(headers=headers, timeout=aiohttp.ClientTimeout()) as session:
             try:
                 for _ in range(MAX_REDIRECTS + 1):
-                    async with session.get(url, allow_redirects=False, auto_decompress=False) as response:
+                    # A signed URL must keep its escapes as they are.
+                    exact = yarl.URL(quote(url, safe=string.punctuation), encoded=True)
+                    async with session.get(exact, allow_redirects=False, auto_decompress=False) as response:
                         if response.status in REDIRECTS:
                             url = urljoin(url, response.headers.get("Location", ""))
                             self.check(url, "redirects to")

@@ -53,6 +53,8 @@ class MediaPreparer:
         self.processor = read_processor(folder, form) if form else None
         # Why it takes no media, though it may well serve text.
         self.obstacle = _obstacle(folder, self.processor) if form else f"this model ({model_type}) takes only text"
+        if not self._max_count:
+            self.obstacle = "--max-media-count is 0"
         limits = FileLimits(settings.max_image_pixels, settings.max_audio_seconds)
         self._workers = Workers(Setup(model_type, msgspec.Raw(msgspec.json.encode(self.processor)), limits))
 

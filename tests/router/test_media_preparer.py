@@ -62,7 +62,7 @@ async def media(folder):
 @asynccontextmanager
 async def site():
     async def answer(request):
-        server.seen.append(request.path)
+        server.seen.append(request.raw_path)
         match request.path:
             case "/cat":
                 return web.Response(body=FILES[0])
@@ -90,6 +90,8 @@ async def test_only_listed_hosts_are_asked_and_a_redirect_cannot_leave_them(medi
         media.start(media_hosts=listed.place)
         urls = f"{listed.url}/cat", f"HTTP://{listed.place}/moved?to=/cat"
         assert await media.prepare(*urls) == await media.prepare(FILES[0], FILES[0])
+        await media.prepare(f"{listed.url}/cat?sign=a%2Fb%7e&name=é 1#top")
+        assert listed.seen[-1] == "/cat?sign=a%2Fb%7e&name=%C3%A9%201"
         for url, cause in {
             f"{other.url}/cat?key=secret": "not among --media-hosts",
             f"{listed.url}/moved?to={other.url}/cat?key=secret": "redirects to 127.0.0.1 on port",

@@ -204,6 +204,14 @@ def test_a_decode_node_computes_what_is_faster_there_and_spares_its_streams(rout
     assert (counts["chosen_local_prefills"], counts["local_prefills"]) == (is_local, 0)
 
 
+def test_a_short_prompt_goes_to_the_encoder_of_a_prefill_node_unless_its_image_is_cached(router):
+    _, decode = nodes(router, "p d", computes_when_faster=True)
+    image, other = ([{"digest": digest, "runs": [{"start": 5, "length": 20}]}] for digest in (b"a", b"b"))
+    keys = PromptKeys(Job(tokens=text(0, 31), media=image)).reusable(10)
+    decode.say(cache=[CacheEvents(number=1, on_device=keys)])
+    assert [router.send(text(0, 40), media=media).prefill is None for media in (image, other)] == [True, False]
+
+
 def test_a_burst_of_short_prompts_does_not_all_land_on_the_decode_node(router):
     nodes(router, "p d", computes_when_faster=True)
     assert sum(router.send(text(each, 40)).prefill is None for each in range(30)) == 3
