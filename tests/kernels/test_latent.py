@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from baton.kernels import latent_long_triton, latent_work
+from baton.kernels import latent_heads_triton, latent_long_triton, latent_triton, latent_work
 from baton.kernels.latent import absorb_and_store, latent_attention
 from tests.kernels.latent_cases import DEEPSEEK, SMALL, Latents
 from tests.kernels.paths import PATHS
@@ -108,6 +108,7 @@ def test_an_fp8_cache_stays_near(path):
 
 
 def launch_all():
+    latent_triton.launches_early = latent_heads_triton.launches_early = lambda tensor: True
     case = Latents("interpreter", [300], DEEPSEEK, torch.bfloat16)
     for step in ([(0, 0, 300)], [(0, 299, 300)], [(0, 290, 299), (0, 299, 300)]):
         case.attend(step)
