@@ -50,7 +50,7 @@ class StartProfile(Call):
     with_stack: bool = False
     record_shapes: bool = False
 
-    # A node has one rank, so there is nothing to merge.
+    # Only rank 0 is traced, so there is nothing to merge.
     ignored: ClassVar[frozenset[str]] = frozenset({"merge_profiles"})
     unsupported: ClassVar[Neutral] = {"profile_by_stage": (False,), "profile_stages": ([],)}
 

@@ -102,10 +102,11 @@ class ExpertsMlp:
             raise ModelError(f"cannot serve the experts of {prefix}: {error}") from error
         self.layer = layer
         self.routing = routing
-        # The least that a step reads is one token's experts.
         self.expert_bytes = self.mixture.weight_bytes // len(held)
-        counted = weights.counted_bytes(f"{prefix}.mlp.experts.")
-        weights.spared_bytes += counted - self.mixture.weight_bytes * routing.chosen // routing.experts
+        # The least that a step reads is one token's experts. These are the rest.
+        self.idle_bytes = self.mixture.weight_bytes * (routing.experts - routing.chosen) // routing.experts
+        saved_by_packing = weights.counted_bytes(f"{prefix}.mlp.experts.") - self.mixture.weight_bytes
+        weights.spared_bytes += saved_by_packing + self.idle_bytes
 
     def __call__(self, x: Tensor, residual: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
         # Only a batch with no padding ever drops rows, so the slots that are left still tell which rows are tokens.

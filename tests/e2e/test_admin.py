@@ -143,7 +143,9 @@ def test_no_body_gives_a_5xx(cluster):
         ("slow_down", {"forward_sleep_time": 0.0}),
         ("configure_logging", {"log_level": "info", "id": cluster.decode}),
         ("measure_bandwidth", {"source": "none"}),
+        ("dump_expert_distribution_record", {"node": cluster.decode}),
     ]
+    assert "not a mixture of experts" in admin(cluster, "start_expert_distribution_record", 400)["error"]["message"]
     rng, names, headers = random.Random(0), sorted(field_names()), {"authorization": f"Bearer {ADMIN_KEY}"}
     calls = [(call, damaged(rng, fields, names)) for call, fields in rng.choices(good, k=120)]
     for call, fields in [*calls, ("stop_profile", {}), *good[3:6]]:

@@ -1,5 +1,6 @@
 import json
 import math
+from itertools import product
 from pathlib import Path
 
 import pytest
@@ -115,6 +116,18 @@ def test_narrow_experts_match_transformers_with_the_same_numbers(mixture, quanti
     read = torch.frombuffer(bytearray(loaded.weights.read(EXPERT, 5).data), dtype=torch.float32)
     up = reference.model.layers[1].mlp.experts.gate_up_proj[3].chunk(2)[1]
     torch.testing.assert_close(read, up[:5].flatten())
+
+
+def test_stacks_may_be_in_scaled_blocks(tmp_path):
+    tiny_mixture("qwen3_moe", tmp_path)
+    save_in_blocks(tmp_path, tmp_path / "wide")
+    expected, tensors = answers(load(tmp_path)), load_file(tmp_path / "model.safetensors")
+    for layer, kind, parts in product((0, 1), ("", "_scale_inv"), (("gate", "up"), ("down",))):
+        prefix = f"model.layers.{layer}.mlp.experts"
+        own = [tensors.pop(f"{prefix}.{expert}.{part}_proj.weight{kind}") for expert in range(12) for part in parts]
+        tensors[f"{prefix}.{'_'.join(parts)}_proj{kind}"] = torch.cat(own).unflatten(0, (12, -1))
+    save_file(tensors, tmp_path / "model.safetensors")
+    assert answers(load(tmp_path)) == expected
 
 
 def test_fp8_experts_match_transformers_with_the_same_numbers(mixture, tmp_path):
