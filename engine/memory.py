@@ -1,6 +1,6 @@
 """How large a node's KV pool is. Integers only."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from baton.cluster.errors import StartError
 
@@ -24,6 +24,10 @@ class Memory:
     working_bytes: int
     # The node's ranks that share it, and so its default share.
     ranks: int = 1
+
+    def after(self, more_bytes: int) -> "Memory":
+        """Once further weights are on the device."""
+        return replace(self, free_bytes=self.free_bytes - more_bytes, weight_bytes=self.weight_bytes + more_bytes)
 
 
 @dataclass(frozen=True)

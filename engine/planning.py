@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -142,9 +141,7 @@ def forecast(settings: Settings, weight_bytes: int) -> Forecast:
     if drafter := plan_shadow(settings, architecture, dtype):
         weight_bytes += drafter.size_bytes(device, step_tokens(settings, context_length, device)[1])
     working_bytes = step_bytes(settings, architecture, context_length, dtype, device)
-    memory = device_memory(device, weight_bytes, working_bytes, ranks)
-    if memory.on_gpu:  # where the weights are not yet
-        memory = replace(memory, free_bytes=memory.free_bytes - weight_bytes)
+    memory = device_memory(device, 0, working_bytes, ranks).after(weight_bytes)
     sizer = pool_sizer(settings, architecture, context_length, dtype, shard, drafter.pool_layers if drafter else 0)
     pages = sizer.pages(memory, settings.kv_tokens, settings.mem_fraction_static)
     return Forecast(weight_bytes, pages * sizer.page_bytes, pages * settings.page_size, context_length)

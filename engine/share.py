@@ -134,15 +134,14 @@ def _load(settings: Settings, allocate_pool: AllocatePool, progress: Progress, s
     _check_fp8(weights, pool_dtype)
     check_weights_fit(weights.size_bytes + draft_bytes, dtype, device, ranks_on_host(settings))
     layout = adapter_layout(settings, architecture, dtype, device)
-    static_bytes = weights.size_bytes + slots_that_fit(
-        settings, layout and layout.part(weights.cuts), weights.size_bytes
-    )
+    own_layout = layout and layout.part(weights.cuts)
+    static_bytes = weights.size_bytes + slots_that_fit(settings, own_layout, weights.size_bytes)
     model = architecture.build(weights, context_length, settings.deterministic)
     slots, graph_rows = settings.max_loras_per_batch, max(settings.max_running_requests, builder.graph_tokens)
     adapters = Adapters(layout, weights.cuts, architecture.tensor_name, slots, graph_rows) if layout else None
 
-    working_bytes = step_bytes(settings, architecture, context_length, dtype, device) + draft_bytes  # not loaded yet
-    memory = device_memory(device, static_bytes, working_bytes, ranks_on_host(settings))
+    working_bytes = step_bytes(settings, architecture, context_length, dtype, device)
+    memory = device_memory(device, static_bytes, working_bytes, ranks_on_host(settings)).after(draft_bytes)
     sizer = pool_sizer(settings, architecture, context_length, dtype, shard, draft_layers)
     own_pages = sizer.pages(memory, settings.kv_tokens, settings.mem_fraction_static)
     pages = min(map(int, shard.peers.all_gather(b"%d" % own_pages)))

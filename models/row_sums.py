@@ -1,7 +1,8 @@
 """The digest of the weights that a node starts with, which does not depend on how its ranks share them.
 
 It is a hash of each row's bits, summed as wrapping integers. That is exact on any device, it sees a fine-tune of a
-single row, and the sums of a row's pieces add up to the row's.
+single row, and the sums of a row's pieces add up to the row's. Experts have too many rows to pass their sums
+among ranks, so each of their matrices adds those up further, into a few bins.
 """
 
 import hashlib
@@ -16,6 +17,7 @@ from torch import Tensor
 from baton.models.cuts import EMBEDDING, EXPERT, LAYER, Cut
 
 _INTEGERS = {4: torch.int32, 2: torch.int16, 1: torch.int8}
+EXPERT_BINS = 64
 
 
 class RowSums:
@@ -27,8 +29,10 @@ class RowSums:
 
     def add(self, cuts: dict[str, Cut], joined: Tensor) -> None:
         bits = joined.view(len(joined), -1).view(_INTEGERS[joined.itemsize])
-        self._sums.append(bits.sum(dim=1, dtype=bits.dtype).cpu().numpy().tobytes())
+        sums = bits.sum(dim=1, dtype=bits.dtype).cpu().numpy()
         for name, (whole, rows, columns) in cuts.items():
+            own, sums = sums[: len(rows)], sums[len(rows) :]
+            self._sums.append((_binned(own, rows) if EXPERT.search(name) else own).tobytes())
             first_column = columns.start if columns else 0
             self._entries.append((name, joined.itemsize, whole[0], rows.start, rows.stop, first_column))
 
@@ -46,15 +50,21 @@ def whole_digest(ranks: Iterable[bytes]) -> str:
         entries = json.loads(data[:offset])
         order |= _order(name for name, *_ in entries)
         for name, itemsize, rows, start, stop, first_column in entries:
-            part = np.frombuffer(data, f"<i{itemsize}", stop - start, offset)
+            size, place = (EXPERT_BINS, range(EXPERT_BINS)) if EXPERT.search(name) else (rows, range(start, stop))
+            part = np.frombuffer(data, f"<i{itemsize}", len(place), offset)
             offset += part.nbytes
             if (name, start, first_column) not in seen:  # several ranks may hold the same piece
                 seen.add((name, start, first_column))
-                sums.setdefault(name, np.zeros(rows, part.dtype))[start:stop] += part
+                sums.setdefault(name, np.zeros(size, part.dtype))[place.start : place.stop] += part
     digest = hashlib.sha256()
     for name in sorted(order, key=order.__getitem__):
         digest.update(sums[name].tobytes())
     return digest.hexdigest()[:32]
+
+
+def _binned(sums: np.ndarray, rows: range) -> np.ndarray:
+    padded = np.pad(sums, (rows.start % EXPERT_BINS, -rows.stop % EXPERT_BINS))
+    return padded.reshape(-1, EXPERT_BINS).sum(axis=0, dtype=sums.dtype)
 
 
 def _order(names: Iterable[str]) -> dict[str, tuple[float, str]]:

@@ -112,12 +112,16 @@ def test_random_weights_do_not_depend_on_the_layout(llama):
     assert identity(load_ranks(llama[0], **flags, **BOTH)) == identity(load(llama[0], **flags))
 
 
-def test_the_digest_sees_a_number_that_only_the_last_rank_holds(llama, tmp_path):
-    (tmp_path / "config.json").symlink_to(llama[0] / "config.json")
-    tensors = load_file(llama[0] / "model.safetensors")
-    tensors[DOWN][-1, -1] += 1e-3
+@pytest.mark.parametrize(
+    ("model", "name"), [("llama", DOWN), ("mixture", "model.layers.0.block_sparse_moe.experts.3.w1.weight")]
+)
+def test_the_digest_sees_a_number_that_only_the_last_rank_holds(model, name, request, tmp_path):
+    folder, _ = request.getfixturevalue(model)
+    (tmp_path / "config.json").symlink_to(folder / "config.json")
+    tensors = load_file(folder / "model.safetensors")
+    tensors[name][-1, -1] += 1e-3
     save_file(tensors, tmp_path / "model.safetensors")
-    assert load_ranks(tmp_path, **BOTH).weights_digest != load(llama[0]).weights_digest
+    assert load(tmp_path).weights_digest == load_ranks(tmp_path, **BOTH).weights_digest != load(folder).weights_digest
 
 
 @pytest.mark.usefixtures("blas_settings")
@@ -230,7 +234,7 @@ def mixture(tmp_path_factory):
     return folder, tiny_mixture("mixtral", folder)
 
 
-@pytest.mark.parametrize("layout", [{"tp_size": 4, "ep_size": 2}, BOTH | {"ep_size": 2}], ids=named)
+@pytest.mark.parametrize("layout", [{"tp_size": 4}, {"tp_size": 4, "ep_size": 2}, BOTH | {"ep_size": 2}], ids=named)
 def test_experts_are_updated_on_the_ranks_that_hold_them(mixture, layout):
     folder, reference = mixture
     assert identity(load_ranks(folder, **layout)) == identity(load(folder))
