@@ -74,7 +74,7 @@ class PoolSizer:
             raise StartError(
                 f"out of memory: the weights leave {gibibytes(memory.free_bytes)} free and steps need about "
                 f"{gibibytes(memory.working_bytes)}, so no KV pool fits; lower --chunked-prefill-size or "
-                "--max-running-requests"
+                "--max-running-requests, or for a model of images --context-length"
             )
         return pages
 

@@ -192,7 +192,7 @@ def step_bytes(
         # A long step widens one narrow matrix at a time, with gate and up as one.
         shapes = architecture.tensor_shapes()
         numbers += 2 * max(math.prod(shapes[name]) for name in filter(is_projection, shapes))
-    return 2 * (numbers + encoder_activations(architecture, context_length)) * dtype.itemsize
+    return (2 * numbers + encoder_activations(architecture, context_length)) * dtype.itemsize
 
 
 def pool_dtype_of(settings: Settings, dtype: torch.dtype) -> torch.dtype:

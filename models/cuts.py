@@ -41,7 +41,7 @@ class Cut(NamedTuple):
         return (len(self.rows), *self.whole[1:]) if self.columns is None else (len(self.rows), len(self.columns))
 
     @property
-    def index(self) -> tuple[slice, ...]:
+    def slices(self) -> tuple[slice, ...]:
         return tuple(slice(part.start, part.stop) for part in (self.rows, self.columns) if part is not None)
 
     @property
@@ -50,10 +50,10 @@ class Cut(NamedTuple):
 
     def of(self, tensor: Any) -> Tensor:
         """`tensor` is whole, and may be a safetensors slice, of which nothing else is then read."""
-        return tensor[self.index]
+        return tensor[self.slices]
 
     def columns_of(self, rows: Tensor) -> Tensor:
-        return rows[(slice(None), *self.index[1:])]
+        return rows[(slice(None), *self.slices[1:])]
 
     def whole_rows(self) -> "Cut":
         return Cut(self.whole, self.rows)

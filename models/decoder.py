@@ -191,6 +191,7 @@ class Decoder:
                 x = self._summed(x)
             if tap:
                 tap(f"model.layers.{self.first_layer + layer}", x + residual)
+        assert residual is not None, "every stage has a layer"
         return rms_norm(x, residual, self.norm, self.eps)[0] if is_last else x + residual
 
     def logits(self, hidden: Tensor) -> Tensor:

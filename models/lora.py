@@ -87,6 +87,8 @@ class AdapterLayout:
 
     def check(self, name: str, a: Sequence[int], b: Sequence[int]) -> None:
         """Refuses factors of these shapes for that projection."""
+        if name not in self.shapes and {"experts", "shared_experts", "gate"}.intersection(name.split(".")):
+            raise ModelError(f"it changes {name}; adapters of experts and their routers are not served, so merge it")
         if name not in self.shapes:
             raise ModelError(f"it is for another model: this one has no projection {name}")
         outputs, inputs = self.shapes[name]
