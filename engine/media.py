@@ -25,9 +25,10 @@ from torch import Tensor
 from baton.engine.core.media import Encoders, NoEncoders
 from baton.engine.core.sequence import Sequence, Status
 from baton.models.media import Encoder, one_line
-from baton.proto.media_pb2 import Media, MediaKind
+from baton.proto.media_pb2 import MEDIA_KIND_AUDIO, MEDIA_KIND_IMAGE, Media
 from baton.proto.node_pb2 import Job
 
+KINDS = {"image": MEDIA_KIND_IMAGE, "audio": MEDIA_KIND_AUDIO}
 MAX_TAILS_BYTES = 128 * 2**20
 
 Wake = Callable[[], None]
@@ -193,11 +194,11 @@ class JobMedia:
         self._held = held
 
 
-def check_media(job: Job, kind: int, has_axes: bool) -> None:
+def check_media(job: Job, kind: str, has_axes: bool) -> None:
     end = 0
     for index, item in enumerate(job.media):
-        if item.kind != kind:
-            raise ValueError(f"media item {index} is not of {MediaKind.Name(kind)}, which alone this model takes")
+        if item.kind != KINDS[kind]:
+            raise ValueError(f"media item {index} is not of the kind {kind}, which alone this model takes")
         for run in item.runs:
             if not end <= run.start < run.start + run.length <= job.prompt_length:
                 raise ValueError(f"the runs of media item {index} must lie in the prompt, in order")

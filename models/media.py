@@ -27,18 +27,22 @@ _FOR_TRAINING = re.compile("dropout|layerdrop|initializer")
 ENCODER_PREFIX = "media."
 
 
+def _without_memory(_: nn.Module, __: str, parameter: Tensor) -> Any:
+    return nn.Parameter(parameter.to("meta"))
+
+
 class Encoder(ABC):
     """An architecture's subclass makes the modules and runs them. They hold no weights until `load`."""
 
-    # Of the media that it takes.
-    kind: int
+    # What it takes: "image" or "audio".
+    kind: str
     # Transformers' own, which `new_modules` makes.
     config: Any
 
     def __init__(self, *values: Any) -> None:
         """`values` are for `new_modules`."""
         # Only parameters go to the meta device: buffers, such as rotary frequencies, are in no checkpoint.
-        with register_module_parameter_registration_hook(lambda _, __, tensor: nn.Parameter(tensor.to("meta"))):
+        with register_module_parameter_registration_hook(_without_memory):
             try:
                 self.modules: Any = nn.ModuleDict(self.new_modules(*deepcopy(values))).eval()
             except Exception as error:  # Transformers has no one type for a bad config

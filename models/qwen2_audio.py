@@ -9,7 +9,6 @@ from torch import Tensor, nn
 from baton.models import families
 from baton.models.config import Config
 from baton.models.media import Encoder, EncoderConfig, MediaConfig, encoder_values, language_config, shaped
-from baton.proto.media_pb2 import MEDIA_KIND_AUDIO
 
 
 def qwen2_audio(config: Config) -> MediaConfig:
@@ -20,7 +19,7 @@ def qwen2_audio(config: Config) -> MediaConfig:
 
 
 class ClipEncoder(Encoder):
-    kind = MEDIA_KIND_AUDIO
+    kind = "audio"
 
     def new_modules(self, *values: Any) -> dict[str, nn.Module]:
         from transformers.models.qwen2_audio.configuration_qwen2_audio import Qwen2AudioEncoderConfig

@@ -14,7 +14,6 @@ from baton.models import families
 from baton.models.config import Config
 from baton.models.decoder import DecoderConfig
 from baton.models.media import Encoder, EncoderConfig, MediaConfig, encoder_values, language_config, shaped
-from baton.proto.media_pb2 import MEDIA_KIND_IMAGE
 
 # Memory is planned for an image this large, which is also where the published preprocessors stop.
 MAX_IMAGE_TOKENS = 16384
@@ -68,7 +67,7 @@ def _read_axes(text: Config, decoder: DecoderConfig, sections: Any, interleaved:
 
 
 class GridEncoder(Encoder):
-    kind = MEDIA_KIND_IMAGE
+    kind = "image"
 
     def new_modules(self, *values: Any) -> dict[str, nn.Module]:
         model_type, vision = values

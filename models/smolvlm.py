@@ -8,7 +8,6 @@ from torch import Tensor, nn
 from baton.models import families
 from baton.models.config import Config
 from baton.models.media import Encoder, EncoderConfig, MediaConfig, encoder_values, language_config, shaped
-from baton.proto.media_pb2 import MEDIA_KIND_IMAGE
 
 
 def smolvlm(config: Config) -> MediaConfig:
@@ -20,7 +19,7 @@ def smolvlm(config: Config) -> MediaConfig:
 
 
 class TileEncoder(Encoder):
-    kind = MEDIA_KIND_IMAGE
+    kind = "image"
 
     def new_modules(self, *values: Any) -> dict[str, nn.Module]:
         from transformers.models.idefics3 import modeling_idefics3 as idefics3

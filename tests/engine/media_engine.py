@@ -2,6 +2,7 @@
 
 import itertools
 import threading
+import time
 from dataclasses import dataclass, field
 
 import torch
@@ -75,6 +76,8 @@ class MediaEngine:
         self.plans.append(plan := self.engine.launch(now=0))
         for sequence, sampled in self.engine.collect(plan).tokens:
             self._replies[sequence.attempt].samples += [*sampled.accepted, sampled]
+        while self.encoders.busy and self.may_encode.is_set():  # so that a test's batches are the same each time
+            time.sleep(0.001)
         for sequence, why in self.encoders.take_failed():
             self._replies[sequence.attempt].error = why
             self.scheduler.end(sequence.attempt)

@@ -9,19 +9,23 @@ import pytest
 import safetensors.torch
 import torch
 
+from baton.bench.speculation import Insistent
 from baton.cluster.errors import StartError
 from baton.cluster.settings import Settings
 from baton.engine import media
 from baton.engine.core.speculator import Speculator
 from baton.engine.lending import tensors_in
 from baton.engine.planning import architecture_of, check_architecture, check_checkpoint, step_bytes
+from baton.engine.speculation.choice import ShadowDrafter
 from baton.models.config import ModelError
 from baton.proto.media_pb2 import MEDIA_KIND_AUDIO
 from tests.engine.media_engine import MediaEngine
 from tests.models.adapters import peft_adapter
 from tests.models.drive import load
+from tests.models.heads import Eagle
 from tests.models.narrow import quantised_by_torchao, save_in_blocks
 from tests.models.ranks import load_ranks
+from tests.models.tiny import tiny_model
 from tests.models.tiny_media import FAMILIES, media_prompt, tiny_media_model
 
 each_family = pytest.mark.parametrize("family", FAMILIES)
@@ -46,8 +50,10 @@ def mixed_prompts(reference):
 
 
 def assert_serves(loaded, reference, chunk=11, tolerance=2e-4, **fields):
-    for reply in MediaEngine(loaded, chunk).generate(mixed_prompts(reference), 4, **fields):
+    engine = MediaEngine(loaded, chunk)
+    for reply in engine.generate(mixed_prompts(reference), 4, **fields):
         reply.assert_matches(reference, tolerance)
+    assert any(plan.encoded and len(plan.spans) > len(plan.embedded) for plan in engine.plans)
 
 
 @each_family
@@ -211,6 +217,20 @@ def test_drafts_are_verified_at_the_position_offset(made, family):
     engine.scheduler.speculator = speculator
     engine.generate([prompt], 16)[0].assert_matches(reference)
     assert 0 < speculator.accepted < speculator.drafted
+
+
+@pytest.mark.parametrize("algorithm", ["draft", "eagle"])
+@pytest.mark.parametrize("family", ["idefics3", "qwen3_vl"])
+def test_a_drafter_that_reads_only_text_changes_no_token(made, family, algorithm, tmp_path):
+    folder, reference, _ = made(family)
+    text_model = tiny_model("qwen3", tmp_path / "draft", head_dim=reference.config.text_config.head_dim)
+    Eagle(text_model, head_dim=text_model.config.head_dim).randomise().save(tmp_path / "eagle")
+    loaded = load(folder, speculative_algorithm=algorithm, speculative_draft_model_path=str(tmp_path / algorithm))
+    engine = MediaEngine(loaded, chunk=11)
+    engine.scheduler.speculator = Insistent(ShadowDrafter(loaded), 2, 8)
+    for reply in (replies := engine.generate(mixed_prompts(reference)[:2], 8)):
+        reply.assert_matches(reference)
+    assert replies[0].sequence.draft_tokens
 
 
 @each_family
