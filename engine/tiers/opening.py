@@ -72,9 +72,8 @@ def _allocate(
 ) -> HostPages | SpreadHostPages:
     """A host would grant too much memory, and then kill the process as it filled."""
     size_bytes = slots * page_bytes
-    room_bytes = host_memory_bytes() - (
-        0 if model.pool.is_cuda else model.weight_bytes + model.pool.shape[1] * page_bytes
-    )
+    weight_bytes = model.weight_bytes + sum(each.idle_bytes for each in (model.experts.layers if model.experts else ()))
+    room_bytes = host_memory_bytes() - (0 if model.pool.is_cuda else weight_bytes + model.pool.shape[1] * page_bytes)
     needs = f"{_asked(settings)} needs {gibibytes(size_bytes)} of host memory"
     if size_bytes > room_bytes:
         raise StartError(f"{needs}, but there is room for {gibibytes(max(0, room_bytes))}")
