@@ -32,6 +32,6 @@ def test_anything_else_is_refused(text):
     ],
 )
 def test_a_tier_that_cannot_be_had_is_refused(flags, causal, message):
-    model = SimpleNamespace(pool=torch.empty(1, 4, 2, 1, 16, 8), causal=causal, weight_bytes=0)
+    model = SimpleNamespace(pool=torch.empty(1, 4, 2, 1, 16, 8), causal=causal, experts=None, weight_bytes=0)
     with pytest.raises(StartError, match=message):
         open_tiers(Settings(**flags), model, None, None, None, None)
