@@ -93,7 +93,8 @@ def report_speculation(settings: Settings, new_tokens: int, show: Callable[[str]
     meter, attempts = calibrate(model.runner, _capacity(settings, model)), count(1)
     for name, task in TASKS.items():
         chat = [{"role": "user", "content": task}]
-        prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_dict=False)
+        text = tokenizer.apply_chat_template(chat, add_generation_prompt=True, tokenize=False)
+        prompt = tokenizer.encode(str(text), add_special_tokens=False)
         job = Job(tokens=prompt, prompt_length=len(prompt), max_length=len(prompt) + new_tokens)
         job.stop_token_ids.append(tokenizer.eos_token_id)
         replies: dict[bool, list[Reply]] = {False: [], True: []}

@@ -6,14 +6,14 @@ from baton.engine.core.sequence import Sequence
 
 
 class Order(NamedTuple):
-    """Asks for the `count` tokens that follow `sequence.tokens`.
+    """Asks for this many `tokens` after `sequence.tokens`.
 
     The target's KV is there for all but the last of those tokens. `sequence.pages` covers the drafts' positions too,
     and no other sequence reads the positions from the last token's on.
     """
 
     sequence: Sequence
-    count: int
+    tokens: int
 
 
 class Drafter(Protocol):
@@ -26,4 +26,4 @@ class Drafter(Protocol):
         """
 
     def draft(self, orders: list[Order]) -> list[list[int]]:
-        """At most `count` tokens for each. The step that will verify them waits for this call."""
+        """At most as many as each asks for. The step that will verify them waits for this call."""

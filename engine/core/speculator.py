@@ -118,7 +118,7 @@ class Speculator:
         prospects = []
         for span in plan.spans:
             sequence = span.sequence
-            most = sequence.target_length - 1 - sequence.length
+            most = sequence.target_length - 1 - span.end
             is_replying = sequence.status is Status.RUNNING and span.start >= sequence.prompt_length
             if most > 0 and is_replying and (grade := self._drafter.grade(sequence)):
                 prospects.append(Prospect(sequence, grade, self._acceptance.rate(sequence, grade, plan.number), most))

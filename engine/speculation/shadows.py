@@ -71,9 +71,9 @@ class Shadow(ABC):
     @torch.inference_mode()
     def draft(self, orders: list[Order], sampler: Sampler) -> list[list[int]]:
         """The host waits once, for the last round."""
-        ranked = sorted(orders, key=lambda order: -order.count)  # so that a round's rows are the first of the last's
+        ranked = sorted(orders, key=lambda order: -order.tokens)  # so that a round's rows are the first of the last's
         tokens, rounds = indices([sequence.tokens[-1] for sequence, _ in ranked], self._token_ids), []
-        for depth in range(ranked[0].count):
+        for depth in range(ranked[0].tokens):
             ends = [(sequence, len(sequence.tokens) + depth) for sequence, count in ranked if count > depth]
             spans = [Span(sequence, end - 1, end, sequence.pages, True) for sequence, end in ends]
             self._token_ids[: len(spans)] = tokens[: len(spans)]

@@ -24,6 +24,29 @@ def right_answer(job):
     return tokens[job.prompt_length :]
 
 
+class Oracle:
+    """A drafter that knows each next token with this `accuracy`. It scribbles on every position that it may use."""
+
+    def __init__(self, runner, rng, accuracy):
+        self.runner, self.rng, self.accuracy = runner, rng, accuracy
+
+    def grade(self, sequence):
+        return 1
+
+    def draft(self, orders):
+        return [self._draft(*order) for order in orders]
+
+    def _draft(self, sequence, count):
+        job, size, first = sequence.job, self.runner.page_size, len(sequence.tokens) - 1
+        for position in range(first, first + count):
+            self.runner.memory[0][sequence.pages[position // size]][position % size] = "scribble"
+        tokens, model = list(sequence.tokens), self.runner.model_for(job)
+        for _ in range(count):
+            right = next_token(job, [kv(job, *pair, model) for pair in enumerate(tokens)])
+            tokens.append(right if self.rng.random() < self.accuracy else (right + 1) % VOCAB_SIZE)
+        return tokens[first + 1 :]
+
+
 class FakeRunner:
     """Runs a step only when it is awaited, as late as a device could, so pages that were freed too early show.
 
@@ -42,7 +65,8 @@ class FakeRunner:
         self.steps.append((plan, [(span, list(span.pages)) for span in plan.spans]))
 
     def sample(self, plan):
-        assert all(len(span.sequence.tokens) >= span.end for span in plan.sampling), "sampled with half a history"
+        known = (len(span.sequence.tokens) + len(span.drafts) >= span.end for span in plan.sampling)
+        assert all(known), "sampled with half a history"
         return self._finish
 
     def run_layer(self):

@@ -8,6 +8,7 @@ from baton.bootstrap.room import Delivery, LinkDown, close_frame, layers_of
 from baton.engine.core.pacing import Pacer
 from baton.engine.core.page_pool import PagePool
 from baton.engine.core.scheduler import Scheduler
+from baton.engine.core.speculator import Speculator
 from baton.engine.core.step_meter import StepMeter
 from baton.engine.engine import Engine
 from baton.engine.tiers.tiers import Tiers
@@ -17,7 +18,7 @@ from baton.proto.node_pb2 import EngineCommand, Failure, NodeFrame, RouterFrame
 from baton.router.dispatcher import Dispatcher
 from baton.router.placement import Fleet
 from tests.engine.tiers.fakes import FakeMover
-from tests.simulation.model import FakeRunner
+from tests.simulation.model import FakeRunner, Oracle
 
 CONTEXT_LENGTH = 48
 
@@ -39,6 +40,9 @@ class Node:
         # Steps take random times here, so a pacer's chunks are of every size.
         pacer = rng.choice([None, Pacer(rng.uniform(0.005, 0.05), row_multiple=rng.choice([1, 4]))])
         self.scheduler = Scheduler(PagePool(pages, page_size), rng.choice([1, 5, 16, 64]), max_running, pacer)
+        if rng.random() < 0.3:
+            oracle = Oracle(self.runner, rng, rng.choice([0.5, 1]))
+            self.scheduler.speculator = Speculator(oracle, rng.randint(1, 5), 16, lambda work: work.decode, float)
         self.leases = Leases(memoryview(bytearray(LEASE_TABLE_BYTES)).cast("Q"))
         self.landings = Landings()
         # Some nodes know only whole pages, as in a rolling upgrade.

@@ -23,7 +23,7 @@ def test_no_fault_leaks_a_page_strands_a_request_or_changes_an_answer():
     for consequence in ("failovers", "moves", "retractions", "local_prefills", "received", "layer_frames"):
         assert tally[consequence] > 50
     assert min(tally["fetched"], tally["failed_fetches"], tally["host"], tally["store"]) > 10
-    assert min(tally["several"], tally["no_token"]) > 300
+    assert min(tally["several"], tally["no_token"], tally["drafts_kept"]) > 300
 
 
 @pytest.mark.parametrize("new_tokens", [0, 1, 2, 9])

@@ -94,6 +94,7 @@ class World:
         for node in self.nodes.values():
             self.tally.update(retractions=node.member.load.retractions, received=node.member.load.kv_tokens_received)
             self.tally.update({tier: node.member.load.tiers[tier].hit_tokens for tier in ("host", "store")})
+            self.tally.update(drafts_kept=node.member.load.draft_tokens_accepted)
             peer = node.member.load.tiers["peer"]
             self.tally.update(fetched=peer.hit_tokens, failed_fetches=sum(peer.misses.values()))
         for router in self.routers:
