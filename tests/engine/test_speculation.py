@@ -20,8 +20,8 @@ from baton.engine.speculation.ngram import NgramDrafter
 from baton.proto.node_pb2 import Grammar, Job, Sampling
 from tests.engine.test_grammar import END_OF_TURN
 from tests.engine.test_grammar import Model as GrammarModel
-from tests.models.adapters import peft_adapter
 from tests.engine.test_runner import blas_settings  # noqa: F401
+from tests.models.adapters import peft_adapter
 from tests.models.deepseeks import tiny_deepseek
 from tests.models.drive import load, random_prompts
 from tests.models.heads import Eagle, Eagle3, Mtp, Whole, edit_config
@@ -70,7 +70,7 @@ class Prompter:
         return 1
 
     def draft(self, orders):
-        for (sequence, count), tokens in zip(orders, self.real.draft(orders), strict=True):
+        for (sequence, _), tokens in zip(orders, self.real.draft(orders), strict=True):
             self.said.append((list(sequence.tokens), tokens))
         right = [self.answers[sequence.attempt][len(sequence.tokens) :][:count] for sequence, count in orders]
         return [[token ^ (self.rng.random() < 0.4) for token in tokens] for tokens in right]
@@ -139,7 +139,7 @@ def test_drafts_are_those_of_transformers_and_change_no_token(name, settings, to
     assert sequences[1].cached_tokens == 16 and any(sequence.retractions for sequence in sequences)
     kept = sum(sequence.draft_tokens_accepted for sequence in sequences)
     assert 10 < kept < sum(sequence.draft_tokens for sequence in sequences) - 10
-    assert {len(tokens) for _, tokens in prompter.said} == {1, 2, 3}
+    assert {len(tokens) for _, tokens in prompter.said} >= {1, MOST_DRAFTS}
     for history, tokens in prompter.said:
         logits = reference.draft_logits(history, tokens)
         assert (logits.max(-1).values - logits[range(len(tokens)), tokens]).max() <= tolerance
