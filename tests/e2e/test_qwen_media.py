@@ -89,7 +89,7 @@ def test_media_survives_the_hand_off_and_the_loss_of_either_node(family, tmp_pat
         assert total(cluster, "decode", "prompt_tokens_computed") == 0
 
         call, [decode], [prefill] = (
-            asker.body("b", 2, new_tokens=300),
+            asker.body("b", 2, new_tokens=400),
             cluster.nodes("decode"),
             cluster.nodes("prefill"),
         )

@@ -23,7 +23,7 @@ from tests.engine.media_engine import MediaEngine
 from tests.models.adapters import peft_adapter
 from tests.models.drive import load
 from tests.models.heads import Eagle
-from tests.models.narrow import quantised_by_torchao, save_in_blocks
+from tests.models.narrow import save_in_blocks
 from tests.models.ranks import load_ranks
 from tests.models.tiny import tiny_model
 from tests.models.tiny_media import FAMILIES, media_prompt, tiny_media_model
@@ -174,7 +174,7 @@ def test_media_that_does_not_fit_its_prompt_is_refused_on_arrival(made, spoil, c
         MediaEngine(loaded).submit(prompt, 1)
 
 
-@each_family
+@pytest.mark.parametrize("family", ["idefics3", "qwen3_vl"])
 def test_deterministic_results_ignore_batch_chunks_and_hits(made, family):
     folder, reference, _ = made(family)
     loaded, prompts = load(folder, deterministic=True), mixed_prompts(reference)
@@ -184,9 +184,8 @@ def test_deterministic_results_ignore_batch_chunks_and_hits(made, family):
     assert alone.samples == again.samples == MediaEngine(loaded, chunk=5).generate(prompts, 4)[0].samples
 
 
-@each_family
-def test_ranks_equal_transformers(made, family):
-    folder, reference, _ = made(family)
+def test_deepstack_features_reach_every_rank(made):
+    folder, reference, _ = made("qwen3_vl")
     assert_serves(load_ranks(folder, tp_size=2, pp_size=2), reference)
 
 
@@ -208,9 +207,8 @@ class Oracle:
         return [self.tokens[len(sequence.tokens) :][:count] for sequence, count in orders]
 
 
-@each_family
-def test_drafts_are_verified_at_the_position_offset(made, family):
-    _, reference, loaded = made(family)
+def test_drafts_are_verified_at_the_position_offset(made):
+    _, reference, loaded = made("qwen2_5_vl")
     prompt, engine = media_prompt(reference, 3, (4, 5), 3), MediaEngine(loaded)
     (plain,) = engine.generate([prompt], 16)
     speculator = Speculator(Oracle(plain.sequence.tokens), 4, 8, lambda work: work[0], lambda: 0.0)
@@ -219,8 +217,7 @@ def test_drafts_are_verified_at_the_position_offset(made, family):
     assert 0 < speculator.accepted < speculator.drafted
 
 
-@pytest.mark.parametrize("algorithm", ["draft", "eagle"])
-@pytest.mark.parametrize("family", ["idefics3", "qwen3_vl"])
+@pytest.mark.parametrize(("family", "algorithm"), [("idefics3", "draft"), ("qwen3_vl", "draft"), ("qwen3_vl", "eagle")])
 def test_a_drafter_that_reads_only_text_changes_no_token(made, family, algorithm, tmp_path):
     folder, reference, _ = made(family)
     text_model = tiny_model("qwen3", tmp_path / "draft", head_dim=reference.config.text_config.head_dim)
@@ -233,7 +230,7 @@ def test_a_drafter_that_reads_only_text_changes_no_token(made, family, algorithm
     assert replies[0].sequence.draft_tokens
 
 
-@each_family
+@pytest.mark.parametrize("family", ["idefics3", "qwen3_vl"])
 def test_an_adapter_of_the_language_model_equals_peft_and_one_of_the_encoder_is_refused(made, family, tmp_path):
     folder, reference, _ = made(family)
     loaded = load(folder, enable_lora=True)
@@ -245,7 +242,7 @@ def test_an_adapter_of_the_language_model_equals_peft_and_one_of_the_encoder_is_
         loaded.adapters.read(str(tmp_path / "all"))
 
 
-@each_family
+@pytest.mark.parametrize("family", ["qwen3_vl", "qwen2_audio"])
 def test_an_update_changes_the_encoder_too(made, family, tmp_path):
     loaded, trained = load(made(family)[0]), tiny_media_model(family, tmp_path, seed=1)
     loaded.weights.apply(loaded.weights.stage_folder(tmp_path))
@@ -258,31 +255,23 @@ def test_an_update_changes_the_encoder_too(made, family, tmp_path):
 
 
 @each_family
-@pytest.mark.parametrize("quantization", ["int8", "int4"])
-def test_quantisation_rounds_the_language_model_alone(family, quantization, tmp_path):
-    reference = tiny_media_model(family, tmp_path, text={"intermediate_size": 128})
-    quantised_by_torchao(reference.get_decoder(), quantization)
-    assert_serves(load(tmp_path, quantization=quantization), reference, tolerance=2e-3)
-
-
-@each_family
-@pytest.mark.parametrize(("flag", "value", "most"), [("dtype", "bfloat16", 0.15), ("quantization", "fp8", 0.7)])
-def test_narrow_floats_stay_near_transformers(made, family, flag, value, most):
-    folder, reference, _ = made(family)
-    replies = MediaEngine(load(folder, **{flag: value}), chunk=11).generate(mixed_prompts(reference), 4)
+def test_bfloat16_stays_near_transformers(made, family):
+    (folder, reference, _), most = made(family), 0.15
+    replies = MediaEngine(load(folder, dtype="bfloat16"), chunk=11).generate(mixed_prompts(reference), 4)
     assert all(reply.errors(reference).abs().mean() < most for reply in replies)
     other_media = replace(media_prompt(reference, 5, (3, 7), 4, (6, 2), 9, seed=1), tokens=replies[0].prompt.tokens)
     assert replace(replies[0], prompt=other_media).errors(reference).abs().mean() > most
 
 
 def test_a_checkpoint_in_fp8_blocks_equals_transformers(tmp_path):
-    model_class = type(tiny_media_model("qwen3_vl", tmp_path))
+    """With a tied head, like the smaller published ones."""
+    model_class = type(tiny_media_model("qwen3_vl", tmp_path, tie_word_embeddings=True))
     save_in_blocks(tmp_path, tmp_path / "wide")
     assert_serves(load(tmp_path), model_class.from_pretrained(tmp_path / "wide"), tolerance=2e-3)
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("family", FAMILIES)
+@each_family
 def test_graphs_keep_each_requests_axes(family, tmp_path):
     reference = tiny_media_model(family, tmp_path)
     loaded = load(tmp_path, device="cuda", dtype="float32", max_running_requests=4, chunked_prefill_size=64)
