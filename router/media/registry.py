@@ -7,7 +7,6 @@ from baton.router.media.smolvlm import SmolVlmProcessor
 
 PROCESSORS: dict[str, type[Processor]] = {
     "idefics3": SmolVlmProcessor,
-    "smolvlm": SmolVlmProcessor,
     "qwen2_5_vl": QwenVlProcessor,
     "qwen3_vl": QwenVlProcessor,
     "qwen2_audio": Qwen2AudioProcessor,

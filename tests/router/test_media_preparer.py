@@ -151,6 +151,8 @@ async def test_workers_are_capped_and_one_that_hangs_or_dies_costs_one_request(m
 
 
 async def test_what_passes_a_limit_is_refused_by_name(media, monkeypatch):
+    media.start(max_media_count=0)
+    assert "--max-media-count is 0" in (await media.refusal(FILES[0])).message
     media.start(max_media_count=3, max_image_pixels=4000)
     monkeypatch.setattr(limits, "MAX_TENSORS_BYTES", 20_000)
     for images, options, cause in (
