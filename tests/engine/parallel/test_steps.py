@@ -3,19 +3,24 @@
 import itertools
 import random
 import threading
+from array import array
 
 import pytest
+import torch
 
+from baton.cluster.settings import Settings
 from baton.engine.core.page_pool import PagePool
-from baton.engine.core.plan import Sampled
+from baton.engine.core.plan import Plan, Sampled, Span
 from baton.engine.core.scheduler import Scheduler
 from baton.engine.core.sequence import Sequence
+from baton.engine.parallel.other_rank import headless_runner
 from baton.engine.parallel.parts import cut_plan
 from baton.engine.parallel.step_orders import StepReader, StepWriter
+from baton.engine.share import load_share
 from baton.proto.node_pb2 import Job
 from tests.engine.parallel.threads import thread_node
 from tests.engine.test_media import assert_serves
-from tests.models.drive import assert_matches, generate, random_prompts
+from tests.models.drive import SMALL, assert_matches, generate, load, poisoned_pool, random_prompts
 from tests.models.tiny import tiny_model
 from tests.models.tiny_media import tiny_media_model
 
@@ -43,6 +48,24 @@ def test_images_and_their_rotary_axes_reach_every_rank(tmp_path):
     reference = tiny_media_model("qwen3_vl", tmp_path)
     with thread_node(tmp_path, tp_size=2, pp_size=2) as (model, _):
         assert_serves(model, reference)
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_a_rank_with_no_head_writes_the_pages_that_rank_0_does_from_its_orders(tmp_path, device):
+    """On a GPU the first step is too long for a graph, the second replays a mixed one, and the third a decode one."""
+    tiny_model("llama", tmp_path)
+    flags = SMALL | {"device": device, "chunked_prefill_size": 1200}
+    first = load(tmp_path, **flags)
+    share = load_share(Settings(model=str(tmp_path), **flags), poisoned_pool, lambda _: None)
+    other, (tokens,) = headless_runner(share, share.model, SMALL["max_running_requests"]), random_prompts(1136)
+    sequence, pages = Sequence(Job(tokens=tokens, prompt_length=1136), now=0), array("i", range(1, 72))
+    for start, end in itertools.pairwise((0, 1100, 1135, 1136)):
+        span = Span(sequence, start, end, pages, samples=end == 1136)
+        plan = Plan([span], sequence.tokens[start:end], [span] * span.samples)
+        for runner, own in ((other, StepReader(16, 8).read(StepWriter(16).write(plan))), (first.runner, plan)):
+            runner.forward(own)
+            runner.sample(own)()
+    assert torch.equal(share.pool[:, 1:72], first.pool[:, 1:72])
 
 
 def plans_with_shared_prefixes(rng):
