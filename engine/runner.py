@@ -201,6 +201,8 @@ class GpuRunner:
     def _capture_and_warm_up(self) -> None:
         stepper, context_length, max_tokens = self._stepper, self._context_length, self._max_tokens
         with torch.inference_mode():
+            if stepper.axes:
+                stepper.axes.write([])  # an earlier step's shifts would take the padding's places below 0
             self._graphs = StepGraphs(stepper.hidden, stepper.builder, stepper.max_rows, max_tokens, stepper.adapters)
             if stepper.shadow:
                 stepper.shadow.capture_graphs()
