@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from baton.kernels import experts_row_triton, experts_triton, norm_triton
-from baton.kernels.experts import CpuExperts, Routing
+from baton.kernels.experts import CpuExperts, Routing, Stack
 from baton.kernels.experts_triton import TritonExperts
 from baton.kernels.norm import rms_norm
 from tests.kernels.expert_cases import DEEPSEEK_V2_LITE, QWEN3_30B, expected_mixture, random_layer, shared_of
@@ -81,8 +81,12 @@ def test_a_graph_follows_its_inputs(rows):
 def launch_all():
     for module in (experts_row_triton, experts_triton, norm_triton):
         module.launches_early = lambda _: True
-    for (routing, *sizes), kind, batches in ((QWEN3_30B, "wide", (1, 64, 4096)), (DEEPSEEK_V2_LITE, "wide", (1,))):
-        weights = random_layer(routing, *sizes, kind, range(1), torch.bfloat16)
+    for (routing, *sizes), batches in ((QWEN3_30B, (1, 64, 4096)), (DEEPSEEK_V2_LITE, (1,))):
+        one = random_layer(routing, *sizes, held=range(1), dtype=torch.bfloat16)
+        gate_up, down = (
+            Stack(stack.values[:1].expand(routing.experts * len(stack.values), -1)) for stack in (one.gate_up, one.down)
+        )
+        weights = one._replace(gate_up=gate_up, down=down, held=range(routing.experts))  # nothing reads them
         for rows in batches:
             x = torch.empty(rows, sizes[0], dtype=torch.bfloat16)
             TritonExperts(weights, routing, False)(x, x, torch.empty(rows, dtype=torch.int32), shared_of(weights))

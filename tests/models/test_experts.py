@@ -167,8 +167,13 @@ def test_adapters_of_attention_match_peft_and_those_of_experts_are_refused(mixtu
     adapted, plain = generate(loaded, PROMPTS[1:3], 3, adapters=[adapter.digest, ""])
     assert_matches(reference, [adapted])
     assert_matches(mixture[1], [plain])
-    with pytest.raises(ModelError, match="experts"):
+    with pytest.raises(ModelError, match="target_parameters"):
         loaded.adapters.read(str(tmp_path / "b"))
+    # As PEFT saved them while each expert was a module.
+    factors = {f"base_model.model.{EXPERT}".replace("weight", f"lora_{side}.weight"): torch.ones(8, 8) for side in "AB"}
+    save_file(factors, tmp_path / "a" / "adapter_model.safetensors")
+    with pytest.raises(ModelError, match="adapters of experts"):
+        loaded.adapters.read(str(tmp_path / "a"))
 
 
 def test_the_step_limit_counts_the_experts_that_were_touched(tmp_path, monkeypatch):
