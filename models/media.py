@@ -18,6 +18,7 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from baton.models.config import Config, ModelError
 from baton.models.decoder import Decoder, DecoderConfig
+from baton.models.integers import quieten_torchao
 from baton.models.weights import Shapes, Weights
 
 # Transformers has moved both halves between its versions, and checkpoints, trainers and adapters use any spelling.
@@ -41,6 +42,7 @@ class Encoder(ABC):
 
     def __init__(self, *values: Any) -> None:
         """`values` are for `new_modules`."""
+        quieten_torchao()  # Transformers imports it, if it is installed
         # Only parameters go to the meta device: buffers, such as rotary frequencies, are in no checkpoint.
         with register_module_parameter_registration_hook(_without_memory):
             try:

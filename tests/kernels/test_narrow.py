@@ -32,7 +32,7 @@ def test_the_product_is_that_of_the_widened_weights(path, kind):
     device = device_of(path)
     dtype = {"cpu": torch.float32, "interpreter": torch.float16, "cuda": torch.bfloat16}[path]
     weight, bias = narrow(kind, 40, 1344, device), random(40, dtype=dtype, device=device, seed=2)
-    wide = weight.widened(dtype)
+    wide = weight[:].to(dtype)
     layer, packed = NarrowLinear(weight, bias, dtype), path == "interpreter" and narrow_triton.pack(weight, dtype)
     assert torch.equal(narrow_triton.widen(packed, dtype) if packed else layer[:], wide)
     for rows in (3, 20) if packed else (0, 1, 8, 9, 33, 64, 65):

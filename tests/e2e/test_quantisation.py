@@ -1,4 +1,4 @@
-"""FP8 products and pages across the hand-off and through a failover."""
+"""Narrow weights and FP8 pages across the hand-off and through a failover."""
 
 import os
 import random
@@ -7,18 +7,22 @@ import signal
 import pytest
 
 from tests.e2e.calls import LLAMA_8B_SHAPE, body, exact, generate, stream, total
+from tests.models.tiny import tiny_model
 from tests.running import running_cluster
 
-FP8 = ["--quantization=fp8", "--kv-cache-dtype=fp8", "--deterministic", "--kv-tokens=8192", "--max-running-requests=16"]
+FLAGS = ["--kv-cache-dtype=fp8", "--deterministic", "--kv-tokens=8192", "--max-running-requests=16"]
 WIDE_LAYERS = ["--load-format=dummy", '--json-model-override-args={"num_hidden_layers": 2}']
 
 
+@pytest.mark.parametrize("quantization", ["fp8", "int4"])
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def test_a_reply_is_the_same_after_a_hand_off_and_a_kill(device, request):
-    model = [request.getfixturevalue("tiny_text_model")] if device == "cpu" else [LLAMA_8B_SHAPE, *WIDE_LAYERS]
+def test_a_reply_is_the_same_after_a_hand_off_and_a_kill(device, quantization, tmp_path):
+    tiny_model("qwen2", tmp_path, intermediate_size=128)
+    model = [tmp_path] if device == "cpu" else [LLAMA_8B_SHAPE, *WIDE_LAYERS]
+    flags = [*FLAGS, f"--quantization={quantization}", "--transport=tcp", "--decode=2", "--no-restart"]
     new_tokens = 300 if device == "cpu" else 2000
     call = body(random.Random(0).choices(range(256), k=700), new_tokens, seed=1, temperature=0.9)
-    with running_cluster(*model, *FP8, "--transport=tcp", "--decode=2", "--no-restart") as cluster:
+    with running_cluster(*model, *flags) as cluster:
         whole = generate(cluster, call)
         assert total(cluster, "decode", "kv_tokens_received") == 700
         events = stream(cluster, call | {"cache_salt": "anew"})
