@@ -30,7 +30,7 @@ stamp() { echo "$root nixl-$nixl"; cat "$root/pyproject.toml"; }
 is_installed() { [[ -x $python && -f $venv/installed-$1 && $(<"$venv/installed-$1") == "$(stamp)" ]]; }
 
 install_baton() {
-  local extras=""
+  local extras="[media,torchao]"
   [[ $1 == dev ]] && extras="[dev]"
   say "Installing Baton into $venv"
   "$python" -m pip --version &>/dev/null || make_venv || return
