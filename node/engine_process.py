@@ -95,8 +95,7 @@ class EngineProcess:
                 self._engine.print_stacks()
                 await asyncio.sleep(WATCH_INTERVAL_S)
                 if self._others:
-                    self._others.here.print_stacks()
-                    await asyncio.sleep(WATCH_INTERVAL_S)
+                    await self._others.here.print_stacks()
                 self._failure = "the step loop was stuck"
                 raise EngineLost(self._failure)
         raise EngineLost(self._failure) if self._loaded else StartError(self._failure)

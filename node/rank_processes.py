@@ -1,5 +1,7 @@
 """The processes of a host's ranks. Rank 0 is the node's engine, and is started apart."""
 
+import asyncio
+import logging
 import os
 import signal
 import subprocess
@@ -19,6 +21,9 @@ from baton.node.launch import RankLaunch
 WATCH_INTERVAL_S = 0.5
 FROZEN_TIMEOUT_S = 2.0
 MAX_LAST_WORDS_BYTES = 4096
+PRINT_S = 0.1
+
+log = logging.getLogger(__name__)
 
 
 class Child:
@@ -83,9 +88,11 @@ class RankProcesses:
             return f"rank {rank} {ended[rank]}"
         return next((f"rank {rank} is frozen" for rank, child in self._children.items() if child.stays_frozen()), "")
 
-    def print_stacks(self) -> None:
-        for child in self._children.values():
+    async def print_stacks(self) -> None:
+        for rank, child in self._children.items():
+            log.error("watchdog: the stacks of rank %d follow", rank)
             child.print_stacks()
+            await asyncio.sleep(PRINT_S)  # or their lines would mix
 
     def close(self) -> None:
         for child in self._children.values():  # all at once, or each would report the loss of the one before

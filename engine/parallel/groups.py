@@ -71,7 +71,7 @@ class Groups:
     def stack(self, x: Tensor) -> Tensor:
         """[ranks of this stage, *x.shape]"""
         stacked = x.new_empty(len(self._stage_ranks), *x.shape)
-        dist.all_gather_into_tensor(stacked.flatten(0, 1), x, self._stage)
+        dist.all_gather(list(stacked), x, self._stage)
         return stacked
 
     def broadcast(self, x: Tensor) -> None:

@@ -36,7 +36,7 @@ def await_ranks(door: Door, listener: socket.socket, size: int, store_port: int,
 
 def reach_first_rank(door: Door, address: tuple[str, int], rank: int, device_type: str) -> tuple[Lanes, int]:
     """On any other rank: its lanes, and the port of torch's store. Rank 0 answers only once it has imported torch."""
-    answers = []
+    answers: list[tuple[Channel, RankWelcome]] = []
     while len(answers) < len(Lanes._fields):
         try:
             hello = RankHello(number=rank, lane=Lanes._fields[len(answers)], terms={"device": device_type})
