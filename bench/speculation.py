@@ -38,16 +38,33 @@ CODE = '''def summarise(orders):
             entry["largest"] = order.amount
     return result
 '''
-PROSE = (
-    "The ferry leaves the north harbour at seven on Monday and reaches the island before nine. Passengers with bikes "
-    "should board first, and leave them on the lower deck. The cafe opens once the ship has passed the lighthouse, and "
-    "closes twenty minutes before arrival. In rough weather the captain may take the longer route behind the reef, "
-    "which adds half an hour. Tickets for Monday can be changed at the office until the evening before."
-)
-TASKS = {
-    "rename in code": f"Rename the function to `totals`, and change nothing else.\n\n```python\n{CODE}```",
-    "edit prose": f"Repeat this text word for word, but replace Monday with Friday.\n\n{PROSE}",
-}
+PARCELS = """- two crates of apples for the school on Mill Lane: pending
+- a box of brass hinges for the boat builder: pending
+- four rolls of blue canvas for the sail loft: pending
+- six tins of white paint for the lighthouse: pending
+- a bundle of letters for the harbour master: pending
+- three barrels of lamp oil for the north pier: pending
+- a case of glass jars for the chemist: pending
+"""
+
+
+class Task(NamedTuple):
+    text: str
+    old: str
+    new: str
+    # The reply is begun for the model, or a small one would copy the text and edit nothing.
+    given_lines: int
+
+    @property
+    def request(self) -> str:
+        return f"Copy this, but change `{self.old}` to `{self.new}` everywhere.\n\n{self.text}"
+
+    @property
+    def opening(self) -> str:
+        return "\n".join(self.text.replace(self.old, self.new).splitlines()[: self.given_lines])
+
+
+TASKS = {"code": Task(CODE, "order", "sale", 5), "list": Task(PARCELS, "pending", "shipped", 2)}
 
 
 class Insistent(Speculator):
@@ -57,10 +74,8 @@ class Insistent(Speculator):
         super().__init__(drafter, most_tokens, most_rows, lambda work: 1.0, time.perf_counter)
 
     def choose(self, plan: Plan) -> list[tuple[Prospect, int]]:
-        super().choose(plan)
-        prospects = self.prospects(plan)
-        room = min(self._most_tokens, (self._most_rows - len(plan.spans)) // max(len(prospects), 1))
-        return [(prospect, min(room, prospect.most)) for prospect in prospects if room]
+        self._as_many_as_pay(plan)
+        return self._as_many_as_fit(plan)
 
 
 class Miscounter(NgramDrafter):
@@ -92,9 +107,9 @@ def report_speculation(settings: Settings, new_tokens: int, show: Callable[[str]
     )
     meter, attempts = calibrate(model.runner, _capacity(settings, model)), count(1)
     for name, task in TASKS.items():
-        chat = [{"role": "user", "content": task}]
+        chat = [{"role": "user", "content": task.request}]
         text = tokenizer.apply_chat_template(chat, add_generation_prompt=True, tokenize=False)
-        prompt = tokenizer.encode(str(text), add_special_tokens=False)
+        prompt = tokenizer.encode(f"{text}{task.opening}", add_special_tokens=False)
         job = Job(tokens=prompt, prompt_length=len(prompt), max_length=len(prompt) + new_tokens)
         job.stop_token_ids.append(tokenizer.eos_token_id)
         replies: dict[bool, list[Reply]] = {False: [], True: []}
@@ -105,10 +120,11 @@ def report_speculation(settings: Settings, new_tokens: int, show: Callable[[str]
         rates = [(len(reply.sequence.tokens) - len(prompt) - 1) / reply.wall_s for reply in (plain, drafted)]
         kept = f"{drafted.sequence.draft_tokens_accepted} of {drafted.sequence.draft_tokens} drafts kept"
         same = "the same" if plain.sequence.tokens == drafted.sequence.tokens else "OTHER"
+        reply = drafted.sequence.tokens[len(prompt) :].tolist()
         show(
-            f"{name:15} {rates[0]:7.1f} -> {rates[1]:7.1f} tokens/s   {rates[1] / rates[0]:.2f}x "
+            f"{name:5} {rates[0]:7.1f} -> {rates[1]:7.1f} tokens/s   {rates[1] / rates[0]:.2f}x "
             f"({plain.cpu_s / drafted.cpu_s:.2f}x in CPU time)   {kept}; {same} "
-            f"{len(drafted.sequence.tokens) - len(prompt)} tokens"
+            f"{len(reply)} tokens, with {tokenizer.decode(reply).count(task.new)} edits"
         )
 
 

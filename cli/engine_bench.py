@@ -80,7 +80,13 @@ def lora(model: str, cases: str, adapters: int, rank: int, **flags: Any) -> None
 
 @click.command(
     params=_params(
-        STEP_FLAGS | {"speculative_algorithm", "speculative_draft_model_path", "speculative_num_draft_tokens"}
+        STEP_FLAGS
+        | {
+            "speculative_algorithm",
+            "speculative_draft_model_path",
+            "speculative_num_draft_tokens",
+            "speculative_always",
+        }
     )
 )
 @click.option("--new-tokens", type=click.IntRange(2, 1024), default=160, show_default=True, help="Most in a reply.")

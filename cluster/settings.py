@@ -119,6 +119,9 @@ class Settings:
     speculative_num_draft_tokens: int = flag(
         4, NODE, "Most draft tokens that a step verifies for a request.", min=1, max=16
     )
+    speculative_always: bool = flag(
+        False, NODE, "Draft as many tokens as fit, even where they are not expected to pay."
+    )
 
     media_hosts: str | None = flag(
         None, ROUTER, "HOST[:PORT][,...]: where images and audio may be fetched; nowhere if unset."

@@ -40,9 +40,9 @@ class Head(ABC):
     def store(self, token_ids: Tensor, before: Tensor, batch: Batch, cache: Tensor) -> tuple[Any, Tensor]:
         """Writes the tokens' KV, which in a single layer takes no attention."""
         # Position 0 follows no state, so a head was trained without it. Zeros give it a key and a value of zero.
-        follows = batch.positions[:, None] > 0
-        embedded = self.target.embedding.index_select(0, token_ids)
-        return self.attention.store(*self.join(embedded.where(follows, 0), before.where(follows, 0)), batch, cache)
+        is_first = batch.positions[:, None] == 0
+        embedded = self.target.embedding.index_select(0, token_ids).masked_fill(is_first, 0)
+        return self.attention.store(*self.join(embedded, before.masked_fill(is_first, 0)), batch, cache)
 
     def forward(self, token_ids: Tensor, before: Tensor, batch: Batch, cache: Tensor) -> Tensor:
         q, residual = self.store(token_ids, before, batch, cache)

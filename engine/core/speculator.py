@@ -46,6 +46,7 @@ class Speculator:
         most_rows: int,
         step_s: Callable[[Work], float],
         clock: Callable[[], float],
+        always: bool = False,
     ) -> None:
         """A sequence gets at most `most_tokens` drafts in a step of at most `most_rows`. `clock` times the drafter."""
         self.drafted = 0
@@ -55,6 +56,7 @@ class Speculator:
         self._most_rows = most_rows
         self._step_s = step_s
         self._clock = clock
+        self._always = always
         self._acceptance = Acceptance()
         # The drafter's latest times for one token of every order.
         self._rounds_s: deque[float] = deque(maxlen=TIMED_CALLS)
@@ -113,7 +115,7 @@ class Speculator:
         sequence.drafts = []
         return samples
 
-    def prospects(self, plan: Plan) -> list[Prospect]:
+    def _prospects(self, plan: Plan) -> list[Prospect]:
         """Best first."""
         prospects = []
         for span in plan.spans:
@@ -125,9 +127,17 @@ class Speculator:
         return sorted(prospects, key=lambda prospect: -prospect.rate)
 
     def choose(self, plan: Plan) -> list[tuple[Prospect, int]]:
+        return self._as_many_as_fit(plan) if self._always else self._as_many_as_pay(plan)
+
+    def _as_many_as_fit(self, plan: Plan) -> list[tuple[Prospect, int]]:
+        prospects = self._prospects(plan)
+        room = min(self._most_tokens, (self._most_rows - len(plan.spans)) // max(len(prospects), 1))
+        return [(prospect, min(room, prospect.most)) for prospect in prospects if room > 0]
+
+    def _as_many_as_pay(self, plan: Plan) -> list[tuple[Prospect, int]]:
         """The counts of drafts that give a step like this the most tokens a second. Empty if that is with none."""
         rows = len(plan.spans)
-        if rows >= self._most_rows or not (prospects := self.prospects(plan)):
+        if rows >= self._most_rows or not (prospects := self._prospects(plan)):
             return []
         if plan.number > self._drafted_at + TIMED_STEPS:
             self._rounds_s.clear()

@@ -37,4 +37,4 @@ def speculator_of(settings: Settings, model: LoadedModel, step_s: Callable[[Work
     if settings.speculative_algorithm == "none":
         return None
     limits = settings.speculative_num_draft_tokens, settings.max_running_requests
-    return Speculator(drafter_of(settings, model), *limits, step_s, time.perf_counter)
+    return Speculator(drafter_of(settings, model), *limits, step_s, time.perf_counter, settings.speculative_always)

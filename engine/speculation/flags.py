@@ -10,8 +10,9 @@ def check_speculation_flags(settings: Settings) -> None:
     if has_path != (algorithm in ("draft", "eagle")):
         raise StartError(f"{chosen} {'takes no' if has_path else 'needs a'} --speculative-draft-model-path")
     if algorithm == "none":
-        if settings.speculative_num_draft_tokens != Settings.speculative_num_draft_tokens:
-            raise StartError("--speculative-num-draft-tokens does nothing without --speculative-algorithm")
+        for name in ("speculative_num_draft_tokens", "speculative_always"):
+            if getattr(settings, name) != getattr(Settings, name):
+                raise StartError(f"--{name.replace('_', '-')} does nothing without --speculative-algorithm")
         return
     if settings.is_embedding:
         raise StartError(f"cannot use {chosen} with --is-embedding, which generates nothing")

@@ -31,7 +31,7 @@ def ngram(folder, own):
 
 
 def draft(folder, own):
-    """The target drafts for itself. That pays little, but a draft is wrong unless the prompt's KV has arrived."""
+    """The target drafts for itself, and so is right if the prompt's KV has arrived."""
     tiny_model("llama", own, vocab_size=VOCAB_SIZE)
     return tiny_model("llama", folder, vocab_size=VOCAB_SIZE), [f"--speculative-draft-model-path={own}"]
 
@@ -65,6 +65,8 @@ def test_drafts_are_kept_across_the_hand_off_and_a_failover(make, tmp_path):
     algorithm, folder = make.__name__, tmp_path / "model"
     reference, flags = make(folder, tmp_path / "own")
     flags += [f"--speculative-algorithm={algorithm}", "--speculative-num-draft-tokens=2", "--no-restart"]
+    # On a tiny model, a head is too slow to pay.
+    flags += ["--speculative-always"] * (algorithm != "ngram")
     with rollout_cluster(folder, tmp_path, *flags, "--kv-tokens=2048", "--chunked-prefill-size=8") as cluster:
         # A reply of three tokens has one draft, which rests on what the prefill node sent and on nothing else.
         first_steps = [generate(cluster, body(prompt, 3)) for prompt in PROMPTS]
@@ -72,8 +74,7 @@ def test_drafts_are_kept_across_the_hand_off_and_a_failover(make, tmp_path):
         for prompt, reply in zip(PROMPTS, replies, strict=False):
             assert_matches(reference, prompt[::-1], reply)
         kept, verified = drafts_in(replies + first_steps)
-        print("DRAFTS", algorithm, drafts_in(replies), drafts_in(first_steps))
-        assert kept > verified / 2
+        assert kept > verified / 2 > 20
         assert algorithm == "ngram" or drafts_in(first_steps)[0] > drafts_in(first_steps)[1] / 2
         assert total(cluster, "decode", "prompt_tokens_computed") == 0
         cluster.wait_until(lambda: total(cluster, "decode", "draft_tokens") == verified, 10)

@@ -8,12 +8,12 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from baton.bench.speculation import Insistent
 from baton.cli.hub import resolve_model
 from baton.cluster.errors import StartError
 from baton.engine.core.page_pool import PagePool
 from baton.engine.core.scheduler import Scheduler
 from baton.engine.core.sequence import Sequence
+from baton.engine.core.speculator import Speculator
 from baton.engine.engine import Engine
 from baton.engine.speculation.choice import ShadowDrafter
 from baton.engine.speculation.ngram import NgramDrafter
@@ -36,7 +36,7 @@ def run(loaded, jobs, drafter=None, pages=None, new_guide=None):
     """Each job's samples, and its sequence."""
     pool = PagePool(pages or loaded.pool.shape[1], loaded.pool.shape[4])
     engine = Engine(Scheduler(pool, 12, ROWS, slots=loaded.adapters and loaded.adapters.slots), loaded.runner)
-    engine.scheduler.speculator = drafter and Insistent(drafter, MOST_DRAFTS, ROWS)
+    engine.scheduler.speculator = drafter and Speculator(drafter, MOST_DRAFTS, ROWS, len, float, always=True)
     samples = {Sequence(job, now=0): [] for job in jobs}
     for sequence in samples:
         sequence.guide = new_guide(sequence.job) if sequence.sampling.HasField("grammar") else None
