@@ -27,7 +27,7 @@ from baton.kernels.attention_work import Geometry, Tile
 from baton.kernels.latent import LatentLayer, Queries
 from baton.kernels.latent_heads_triton import await_inputs, load_weights, padded, to_values
 from baton.kernels.latent_work import LatentWork
-from baton.kernels.linear_triton import launches_early
+from baton.kernels.linear_triton import LINE, launches_early
 
 FOLD_WORDS = tl.constexpr(latent_work.FOLD_WORDS)
 MOST_SPLITS = tl.constexpr(attention_work.MOST_SPLITS)
@@ -58,6 +58,17 @@ def _pages(table: tl.tensor, keys: tl.tensor, end: tl.tensor, PAGE: tl.constexpr
 
 
 @triton.jit
+def _prefetch(
+    cache: tl.tensor, table: tl.tensor, keys: tl.tensor, end: tl.tensor, PAGE: tl.constexpr, WIDTH: tl.constexpr
+) -> None:
+    """Starts these keys' latents on their way into the L2 cache. Any key from `end` on stands for the last."""
+    keys = tl.minimum(keys, end - 1).to(tl.uint32)
+    starts = (tl.load(table + keys // PAGE).to(tl.int64) * PAGE + keys % PAGE) * WIDTH
+    lines = cache + starts[:, None] + tl.minimum(tl.arange(0, 16) * LINE, WIDTH - 1)[None, :]
+    tl.inline_asm_elementwise("prefetch.global.L2 [$1];", "=r,l", [lines], tl.int32, is_pure=False, pack=1)
+
+
+@triton.jit
 def _attend_keys(
     absorbed: tl.tensor, rotated: tl.tensor, real: tl.tensor, positions: tl.tensor, cache: tl.tensor, table: tl.tensor,
     start: tl.tensor, end: tl.tensor, scale: tl.tensor,
@@ -70,9 +81,7 @@ def _attend_keys(
     # Page numbers are read a tile ahead, which leaves every pipeline stage to the latents.
     pages = _pages(table, start + lanes, end, PAGE)
     if EARLY:
-        starts = (pages.to(tl.int64) * PAGE + (start + lanes).to(tl.uint32) % PAGE) * (RANK + ROPE)
-        lines = cache + starts[:, None] + tl.minimum(tl.arange(0, 16) * 64, RANK + ROPE - 1)[None, :]
-        tl.inline_asm_elementwise("prefetch.global.L2 [$1];", "=r,l", [lines], tl.int32, is_pure=False, pack=1)
+        _prefetch(cache, table, start + lanes, end, PAGE, RANK + ROPE)
     await_inputs(EARLY)
     q = tl.load(absorbed[:, None] + dims, real[:, None] & (dims < RANK), 0.0)
     q_rope = tl.load(rotated[:, None] + rope_dims, real[:, None] & (rope_dims < ROPE), 0.0)
@@ -87,6 +96,8 @@ def _attend_keys(
         pages = _pages(table, keys + KEYS, end, PAGE)
         latents = tl.load(stored + dims, (keys < end)[:, None] & (dims < RANK), 0.0).to(q.dtype)
         k_rope = tl.load(stored + RANK + rope_dims, (keys < end)[:, None] & (rope_dims < ROPE), 0.0).to(q.dtype)
+        if EARLY:  # with two stages, the next tile's copy starts only once this one has been used
+            _prefetch(cache, table, keys + KEYS, end, PAGE, RANK + ROPE)
         if SEGMENTS:  # noqa: SIM102
             if first == segment_end:
                 done_peak, done_total, done_acc = _fold(done_peak, done_total, done_acc, peak, total, acc)

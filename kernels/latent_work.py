@@ -81,8 +81,8 @@ def choose_tiles(geometry: Geometry, shared_bytes: int) -> LatentTiles:
         return LatentTiles(narrow, narrow, long)
     if geometry.heads > narrow.queries:
         return LatentTiles(wide, wide, long)
-    # Leaves registers for the kernel before, so that splits can start early.
-    return LatentTiles(narrow._replace(registers=192), wide, long)
+    # A second group of four warps would only repeat the first one's scores. The tiles above need it for its registers.
+    return LatentTiles(narrow._replace(warps=4), wide, long)
 
 
 class LatentPlanner(WorkPlanner):
