@@ -16,13 +16,11 @@ from baton.cluster.outgoing import Outgoing
 from baton.cluster.tls import MutualTls
 
 MAX_MESSAGE_BYTES = 64 << 20
+# To a node, whose jobs may hold images at the model's size.
+MAX_JOBS_MESSAGE_BYTES = 144 << 20
 PING_EVERY_MS = 1000
 PING_TIMEOUT_MS = 2000
 
-MESSAGE_LIMITS = (
-    ("grpc.max_send_message_length", MAX_MESSAGE_BYTES),
-    ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
-)
 HEARTBEAT = (
     ("grpc.keepalive_time_ms", PING_EVERY_MS),
     ("grpc.keepalive_timeout_ms", PING_TIMEOUT_MS),
@@ -46,9 +44,15 @@ SERVING = (
 )
 
 
-def open_channel(address: str, tls: MutualTls | None = None, window_bytes: int | None = None) -> grpc.aio.Channel:
+def _limits(message_bytes: int = MAX_MESSAGE_BYTES) -> tuple[tuple[str, int], ...]:
+    return ("grpc.max_send_message_length", message_bytes), ("grpc.max_receive_message_length", message_bytes)
+
+
+def open_channel(
+    address: str, tls: MutualTls | None = None, window_bytes: int | None = None, message_bytes: int = MAX_MESSAGE_BYTES
+) -> grpc.aio.Channel:
     """`window_bytes` fixes how far the peer may write ahead of each call's reader."""
-    options: list[tuple[str, int | str]] = [*MESSAGE_LIMITS, *HEARTBEAT, *DIALLING]
+    options: list[tuple[str, int | str]] = [*_limits(message_bytes), *HEARTBEAT, *DIALLING]
     if window_bytes is not None:
         options += [("grpc.http2.bdp_probe", 0), ("grpc.http2.lookahead_bytes", window_bytes)]
     if tls is None:
@@ -58,10 +62,12 @@ def open_channel(address: str, tls: MutualTls | None = None, window_bytes: int |
     return grpc.aio.secure_channel(address, grpc.ssl_channel_credentials(*tls.pem()), options=options)
 
 
-def new_server(host: str, port: int, tls: MutualTls | None = None) -> tuple[grpc.aio.Server, int]:
+def new_server(
+    host: str, port: int, tls: MutualTls | None = None, message_bytes: int = MAX_MESSAGE_BYTES
+) -> tuple[grpc.aio.Server, int]:
     """A bound server that has yet to be started, and its port."""
     listen(host, port).close()  # gRPC's own error does not say why a bind failed
-    server, address = grpc.aio.server(options=MESSAGE_LIMITS + HEARTBEAT + SERVING), join_address(host, port)
+    server, address = grpc.aio.server(options=_limits(message_bytes) + HEARTBEAT + SERVING), join_address(host, port)
     try:
         if tls is None:
             return server, server.add_insecure_port(address)
@@ -96,7 +102,7 @@ async def serve_stream(
 
 def open_etcd_channel(address: str, credentials: grpc.ChannelCredentials | None) -> grpc.Channel:
     """A blocking channel with no heartbeat: etcd hangs up on frequent pings, so deadlines find a frozen member."""
-    options = MESSAGE_LIMITS + DIALLING
+    options = _limits() + DIALLING
     if credentials is None:
         return grpc.insecure_channel(address, options=options)
     return grpc.secure_channel(address, credentials, options=options)

@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 import grpc
 
-from baton.cluster.channels import open_channel
+from baton.cluster.channels import MAX_JOBS_MESSAGE_BYTES, open_channel
 from baton.cluster.membership import Membership
 from baton.cluster.outgoing import MESSAGE_WEIGHT, Outgoing
 from baton.cluster.secret import Handshake
@@ -33,9 +33,13 @@ class _Link:
         self.frames = Outgoing(RouterFrame)
 
     def submit(self, job: Job) -> None:
-        # Sizing many tokens costs as much as serialising them.
-        is_long = len(job.tokens) >= LONG_JOB_TOKENS and not job.media
-        size = 4 * len(job.tokens) + len(job.input_embeds) + job.sampling.ByteSize() if is_long else job.ByteSize()
+        # Sizing a job costs as much as serialising it.
+        if job.media:
+            size = FRAME_BYTES
+        elif len(job.tokens) >= LONG_JOB_TOKENS:
+            size = 4 * len(job.tokens) + len(job.input_embeds) + job.sampling.ByteSize()
+        else:
+            size = job.ByteSize()
         self.frames.message(1 + size * MESSAGE_WEIGHT // FRAME_BYTES).jobs.add().CopyFrom(job)
 
     def cancel(self, attempt: int) -> None:
@@ -90,7 +94,7 @@ class NodeStreams:
 
     async def _stay_attached(self, node_id: str, address: str) -> None:
         try:
-            async with open_channel(address, self._tls) as channel:
+            async with open_channel(address, self._tls, message_bytes=MAX_JOBS_MESSAGE_BYTES) as channel:
                 level = logging.WARNING
                 while node_id in self._membership.members:
                     reason = await self._attach(node_id, NodeStub(channel))
