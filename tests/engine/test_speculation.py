@@ -1,6 +1,7 @@
 """Real drafters and real models, in one engine."""
 
 import json
+import math
 import random
 import shutil
 
@@ -16,6 +17,7 @@ from baton.engine.core.sequence import Sequence
 from baton.engine.core.speculator import Speculator
 from baton.engine.engine import Engine
 from baton.engine.speculation.choice import ShadowDrafter
+from baton.engine.speculation.lodging import KvLodging, StateLodging
 from baton.engine.speculation.ngram import NgramDrafter
 from baton.proto.node_pb2 import Grammar, Job, Sampling
 from tests.engine.test_grammar import END_OF_TURN
@@ -229,6 +231,23 @@ def test_what_cannot_work_is_refused_at_start(folders, algorithm, path, settings
     flags |= settings
     with pytest.raises(StartError, match=message):
         load(folders / flags.pop("model", "target"), **flags)
+
+
+def test_pages_are_named_by_the_drafter_that_shares_them(folders, tmp_path):
+    Eagle(tiny_model("llama", tmp_path / "target")).randomise().save(tmp_path / "other")
+    heads = [(folders / "eagle", 4), (folders / "eagle", 4), (folders / "eagle", 2), (tmp_path / "other", 4)]
+    flags = [{"speculative_draft_model_path": str(path), "speculative_num_draft_tokens": most} for path, most in heads]
+    first, same, *others = (load(folders / "target", speculative_algorithm="eagle", **each) for each in flags)
+    assert first.page_shape[0] == len(first.pool) == 2 + 2
+    assert first.stepper.shadow.name == same.stepper.shadow.name not in [each.stepper.shadow.name for each in others]
+
+
+def test_the_layers_that_published_shapes_add():
+    llama_8b, deepseek_v3 = (2, 8, 16, 128), (1, 1, 16, 576)
+    assert KvLodging.within(llama_8b, 16, (2, 8, 16, 64)).pool_layers == 8
+    assert KvLodging.within((2, 5, 16, 64), 30, (2, 3, 16, 64)) == (30, (2, 5, 16, 64), 1)
+    assert StateLodging.within(math.prod(llama_8b), 16, 4096, most_drafts=4).pool_layers == 1
+    assert StateLodging.within(math.prod(deepseek_v3), 16, 7168, most_drafts=4).pool_layers == 4
 
 
 def test_the_real_small_model_drafts_for_the_larger_one():
