@@ -119,3 +119,5 @@ def test_the_kernels_compile_for_an_h100_without_spills():
     assert len(kernels) == 7
     assert not [kernel.name for kernel in kernels if kernel.stack_bytes]
     assert all("wgmma" in kernel.ptx for kernel in kernels if kernel.name in ("_split_kernel", "_long_kernel"))
+    # One product for each 16 of a key's 576 numbers, and 4 for each 64 of a latent's 512: no warp repeats another's.
+    assert [kernel.ptx.count("wgmma.mma_async") for kernel in kernels if kernel.name == "_split_kernel"] == [36 + 32]
