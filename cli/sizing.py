@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from baton.cli.footprint import UNKNOWN_SHAPE, context_tokens, rank_parameters, rank_token_numbers
 from baton.cluster.errors import StartError
 from baton.cluster.machine import gpu_count, host_memory_bytes, usable_cores
-from baton.cluster.ranks import ranks_of
+from baton.cluster.ranks import ranks_of, ranks_on_host
 from baton.cluster.settings import Settings
 from baton.engine.memory import gibibytes
 
@@ -72,8 +72,8 @@ def size_nodes(settings: Settings, machine: Machine) -> list[Settings]:
 def devices_of(node: Settings) -> list[str]:
     """One for each of a sized node's ranks on this host."""
     if (first := _gpu_index(node.device)) is None:
-        return [node.device] * _local_ranks(node)
-    return [f"cuda:{first + rank}" for rank in range(_local_ranks(node))]
+        return [node.device] * ranks_on_host(node)
+    return [f"cuda:{first + rank}" for rank in range(ranks_on_host(node))]
 
 
 def describe_sizing(nodes: list[Settings], machine: Machine) -> list[str]:
@@ -96,7 +96,7 @@ def place_nodes(nodes: list[Settings], gpus: int) -> list[Settings]:
     """Nodes take the GPUs in turn, and start again from the first where too few are left."""
     placed, next_gpu = [], 0
     for node in nodes:
-        device, ranks = node.device, _local_ranks(node)
+        device, ranks = node.device, ranks_on_host(node)
         if device in ("auto", "cuda") and gpus:
             first = next_gpu if next_gpu + ranks <= gpus else 0
             device, next_gpu = f"cuda:{first}", first + ranks
@@ -111,10 +111,6 @@ def place_nodes(nodes: list[Settings], gpus: int) -> list[Settings]:
 
 def _gpu_index(device: str) -> int | None:
     return int(match[1]) if (match := re.fullmatch(r"cuda:([0-9]{1,4})", device)) else None
-
-
-def _local_ranks(node: Settings) -> int:
-    return max(1, ranks_of(node) // node.nnodes)
 
 
 def _check_host_tiers(settings: Settings, nodes: int, on_cpu: bool, memory_bytes: int) -> None:

@@ -8,6 +8,10 @@ def ranks_of(settings: Settings) -> int:
     return settings.tp_size * settings.pp_size
 
 
+def ranks_on_host(settings: Settings) -> int:
+    return max(1, ranks_of(settings) // settings.nnodes)
+
+
 def check_transport(settings: Settings) -> None:
     if ranks_of(settings) > 1 and settings.transport not in ("auto", "tcp"):
         raise StartError(

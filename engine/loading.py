@@ -46,7 +46,6 @@ from baton.models.bert import Bert, BertConfig
 from baton.models.experts import ExpertsConfig
 from baton.models.places import Place
 from baton.models.registry import Architecture, Model, is_encoder, read_encoder
-from baton.models.shard import WHOLE, Shard
 from baton.models.weights import Weights
 from baton.proto.node_pb2 import POOLING_CLASSIFIER
 
@@ -97,14 +96,12 @@ class LoadedModel:
     open_encoders: Callable[[Wake], Encoders] = lambda _: NoEncoders()
 
 
-def load_runner(
-    settings: Settings, allocate_pool: AllocatePool, progress: Progress, shard: Shard = WHOLE
-) -> LoadedModel:
+def load_runner(settings: Settings, allocate_pool: AllocatePool, progress: Progress) -> LoadedModel:
     """Raises StartError if the model cannot be served. On a GPU, call the runner from the thread that loaded it."""
     with as_start_error(settings):
         if is_encoder(read_config(settings)):
             return _load_encoder(settings, allocate_pool, progress)
-        return runner_of(settings, load_share(settings, allocate_pool, progress, shard), progress)
+        return runner_of(settings, load_share(settings, allocate_pool, progress), progress)
 
 
 def runner_of(settings: Settings, share: Share, progress: Progress, stage: Model | None = None) -> LoadedModel:

@@ -11,6 +11,7 @@ import torch
 from baton.cluster.errors import StartError
 from baton.cluster.machine import host_memory_bytes
 from baton.cluster.model_files import read_overrides
+from baton.cluster.ranks import ranks_on_host
 from baton.cluster.settings import Settings
 from baton.engine.adapters import adapter_layout, refuse_adapters, slot_bytes
 from baton.engine.device import pick_device, pick_dtype
@@ -76,10 +77,6 @@ def _check_roles_round_alike(settings: Settings, architecture: Architecture) -> 
             "cannot keep --deterministic: a model with experts rounds differently at each --tp-size, so "
             "--prefill-tp-size and --decode-tp-size must be equal"
         )
-
-
-def ranks_on_host(settings: Settings) -> int:
-    return max(1, settings.tp_size * settings.pp_size // settings.nnodes)
 
 
 def first_ranks(settings: Settings) -> list[Shard]:

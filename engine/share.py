@@ -9,6 +9,7 @@ import torch
 
 from baton.cluster.errors import StartError
 from baton.cluster.machine import usable_cores
+from baton.cluster.ranks import ranks_on_host
 from baton.cluster.settings import Settings
 from baton.engine.adapters import Adapters, adapter_layout
 from baton.engine.attention_choice import attention_libraries, chosen_backends
@@ -29,7 +30,8 @@ from baton.engine.planning import (
     pool_dtype_of,
     pool_shape,
     pool_sizer,
-    ranks_on_host,
+    read_config,
+    refuse_ranks,
     slots_that_fit,
     step_bytes,
     step_tokens,
@@ -44,7 +46,7 @@ from baton.kernels.linear import prepare_exact
 from baton.models.config import ModelError
 from baton.models.media import Encoder, encoder_of
 from baton.models.places import Place
-from baton.models.registry import Architecture, Model
+from baton.models.registry import Architecture, Model, is_encoder
 from baton.models.shard import WHOLE, Shard
 from baton.models.weights import Weights
 
@@ -120,6 +122,8 @@ def load_share(settings: Settings, allocate_pool: AllocatePool, progress: Progre
 
 
 def _load(settings: Settings, allocate_pool: AllocatePool, progress: Progress, shard: Shard) -> Share:
+    if is_encoder(read_config(settings)):
+        refuse_ranks(settings, "an encoder")
     architecture = architecture_of(settings)
     context_length = context_length_of(settings, architecture.max_positions, settings.is_embedding)
     device, dtype, threads = prepare_device(settings)

@@ -14,6 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from baton.models.config import ModelError
 from baton.models.cuts import EMBEDDING, EXPERT, LAYER, Cut
 
 _INTEGERS = {4: torch.int32, 2: torch.int16, 1: torch.int8}
@@ -41,11 +42,11 @@ class RowSums:
 
 
 def whole_digest(ranks: Iterable[bytes]) -> str:
-    """Of every rank's `RowSums`, by rank."""
+    """Of every rank's `RowSums`, by rank. Raises ModelError if two of them disagree on a piece that both hold."""
     sums: dict[str, np.ndarray] = {}
     order: dict[str, tuple[float, str]] = {}
-    seen = set()
-    for data in ranks:
+    seen: dict[tuple[str, int, int], tuple[int, np.ndarray]] = {}
+    for rank, data in enumerate(ranks):
         offset = data.index(b"\n") + 1
         entries = json.loads(data[:offset])
         order |= _order(name for name, *_ in entries)
@@ -53,9 +54,11 @@ def whole_digest(ranks: Iterable[bytes]) -> str:
             size, place = (EXPERT_BINS, range(EXPERT_BINS)) if EXPERT.search(name) else (rows, range(start, stop))
             part = np.frombuffer(data, f"<i{itemsize}", len(place), offset)
             offset += part.nbytes
-            if (name, start, first_column) not in seen:  # several ranks may hold the same piece
-                seen.add((name, start, first_column))
+            first_rank, first_part = seen.setdefault((name, start, first_column), (rank, part))
+            if first_part is part:
                 sums.setdefault(name, np.zeros(size, part.dtype))[place.start : place.stop] += part
+            elif first_rank != rank and not np.array_equal(first_part, part):
+                raise ModelError(f"ranks {first_rank} and {rank} differ in {name!r}; give each host the same weights")
     digest = hashlib.sha256()
     for name in sorted(order, key=order.__getitem__):
         digest.update(sums[name].tobytes())

@@ -48,19 +48,23 @@ class Channel:
             raise ConnectionError(f"a frame is no {kind.__name__}") from error
 
     def read_bytes(self, limit_bytes: int | None = None) -> bytes:
-        (length,) = _LENGTH.unpack(self._take(_LENGTH.size))
+        (length,) = _LENGTH.unpack(receive(self.socket, _LENGTH.size))
         if limit_bytes is not None and length > limit_bytes:
             raise ConnectionError(f"a frame of {length} bytes is over the limit of {limit_bytes}")
-        return self._take(length)
+        return receive(self.socket, length)
 
-    def _take(self, size_bytes: int) -> bytes:
-        buffer = bytearray(size_bytes)
-        rest = memoryview(buffer)
-        while rest:
-            if not (count := self.socket.recv_into(rest)):
-                raise ConnectionError("the other end closed the connection")
-            rest = rest[count:]
-        return bytes(buffer)
+
+def receive(sock: socket.socket, size_bytes: int) -> bytes:
+    buffer = bytearray(size_bytes)
+    receive_into(sock, memoryview(buffer))
+    return bytes(buffer)
+
+
+def receive_into(sock: socket.socket, buffer: memoryview) -> None:
+    while buffer:
+        if not (count := sock.recv_into(buffer)):
+            raise ConnectionError("the other end closed the connection")
+        buffer = buffer[count:]
 
 
 @dataclass(frozen=True)

@@ -43,15 +43,17 @@ class Groups:
         if device.type == "cuda":
             torch.cuda.set_device(device)
         interface = _interface_of(own_address)
-        # The last is what torch's manual asks of those who capture collective calls.
         with _unless_set(
-            GLOO_SOCKET_IFNAME=interface, NCCL_SOCKET_IFNAME=interface, TORCH_NCCL_ASYNC_ERROR_HANDLING="0"
+            GLOO_SOCKET_IFNAME=interface,
+            NCCL_SOCKET_IFNAME=f"={interface}",  # a bare name is a prefix, so eth1 would admit eth10
+            NCCL_RUNTIME_CONNECT="0",  # or each algorithm would take its buffers when a step first needs it
+            TORCH_NCCL_ASYNC_ERROR_HANDLING="0",  # torch's manual asks it of those who capture collective calls
         ):
             backend = "nccl" if device.type == "cuda" else "gloo"
             dist.init_process_group(backend, timeout=PATIENCE, world_size=layout.size, rank=rank, store=store)
             stages = [list(layout.ranks_of_stage(stage)) for stage in range(layout.pp_size)]
             self._stage, _ = dist.new_subgroups_by_enumeration(stages, PATIENCE)
-            # NCCL connects and takes its buffers at first use, which must come before the pool's sizing and a capture.
+            # torch makes each communicator at its first use, which must come before the pool's sizing and a capture.
             x = torch.zeros(1, device=device)
             self.all_reduce(x)
             self.broadcast(x)

@@ -20,6 +20,7 @@ import torch
 from torch import Tensor
 
 from baton.cluster.errors import StartError
+from baton.engine.parallel.channel import receive, receive_into
 from baton.kernels.pages import gather_pages, scatter_pages
 
 # The ends of a rank's layers and of its KV heads, and its pool's pages.
@@ -112,7 +113,7 @@ class _OtherPool:
     def __init__(self, sock: socket.socket, like: Tensor) -> None:
         self._socket = sock
         self._turn = threading.Lock()
-        first_layer, stop_layer, first_head, stop_head, pages = _GREETING.unpack(_receive(sock, _GREETING.size))
+        first_layer, stop_layer, first_head, stop_head, pages = _GREETING.unpack(receive(sock, _GREETING.size))
         if pages != like.shape[1]:
             raise StartError(f"one rank's KV pool has {pages} pages, and another's {like.shape[1]}")
         self.piece = Piece(range(first_layer, stop_layer), range(first_head, stop_head))
@@ -122,14 +123,14 @@ class _OtherPool:
         block = torch.empty((len(layers), len(pages), *self._page_shape), dtype=torch.uint8)
         with self._turn:
             self._ask(False, layers, pages)
-            _receive_into(self._socket, _bytes_of(block))
+            receive_into(self._socket, _bytes_of(block))
         return block
 
     def write(self, layers: range, pages: Sequence[int], block: Tensor) -> None:
         with self._turn:
             self._ask(True, layers, pages)
             self._socket.sendall(_bytes_of(block))
-            _receive(self._socket, len(_WRITTEN))
+            receive(self._socket, len(_WRITTEN))
 
     def _ask(self, writes: bool, layers: range, pages: Sequence[int]) -> None:
         self._socket.sendall(_REQUEST.pack(writes, layers.start, layers.stop, len(pages)) + array("i", pages).tobytes())
@@ -139,11 +140,11 @@ def _answer(sock: socket.socket, own: _OwnPool) -> None:
     try:
         with sock:
             while True:
-                writes, first_layer, stop_layer, count = _REQUEST.unpack(_receive(sock, _REQUEST.size))
-                layers, pages = range(first_layer, stop_layer), array("i", _receive(sock, 4 * count))
+                writes, first_layer, stop_layer, count = _REQUEST.unpack(receive(sock, _REQUEST.size))
+                layers, pages = range(first_layer, stop_layer), array("i", receive(sock, 4 * count))
                 if writes:
                     block = torch.empty((len(layers), count, *own.pool.shape[2:]), dtype=torch.uint8)
-                    _receive_into(sock, _bytes_of(block))
+                    receive_into(sock, _bytes_of(block))
                     own.write(layers, pages, block)
                     sock.sendall(_WRITTEN)
                 else:
@@ -166,16 +167,3 @@ def _part(block: Tensor, piece: Piece, layers: slice, own_layers: range) -> Tens
 
 def _bytes_of(block: Tensor) -> memoryview:
     return block.view(-1).numpy().data
-
-
-def _receive(sock: socket.socket, size_bytes: int) -> bytearray:
-    buffer = bytearray(size_bytes)
-    _receive_into(sock, memoryview(buffer))
-    return buffer
-
-
-def _receive_into(sock: socket.socket, buffer: memoryview) -> None:
-    while buffer:
-        if not (count := sock.recv_into(buffer)):
-            raise ConnectionError("a rank has closed its channel for pages")
-        buffer = buffer[count:]

@@ -272,6 +272,22 @@ def test_a_count_that_does_not_divide_is_refused_from_the_config_alone(mixture, 
         planning.check_architecture(Settings(model=str(tmp_path), **flags))
 
 
+def test_a_rank_refuses_an_encoder_by_the_flag(tmp_path):
+    transformers.BertConfig().save_pretrained(tmp_path)
+    with pytest.raises(StartError, match="cannot use --pp-size 2 with an encoder"):
+        load_ranks(tmp_path, pp_size=2, is_embedding=True)
+
+
+def test_hosts_with_different_weights_are_refused(llama, tmp_path, monkeypatch):
+    tensors = load_file(llama[0] / "model.safetensors")
+    tensors["model.norm.weight"][3] += 1e-3
+    save_file(tensors, tmp_path / "model.safetensors")
+    folders = iter([llama[0], tmp_path])
+    monkeypatch.setattr(planning, "_source", lambda _: next(folders))
+    with pytest.raises(StartError, match=r"ranks 0 and 1 differ in 'model\.norm\.weight'"):
+        load_ranks(llama[0], pp_size=2)
+
+
 def test_expert_parallelism_is_refused_without_experts(llama):
     with pytest.raises(StartError, match="--ep-size 2: the model has no experts"):
         load_ranks(llama[0], tp_size=2, ep_size=2)
