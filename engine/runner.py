@@ -16,7 +16,7 @@ from baton.engine.core.adapter_slots import BLANK
 from baton.engine.core.drafter import Order
 from baton.engine.core.plan import Plan, Sampled, Span
 from baton.engine.core.sequence import Sequence
-from baton.engine.graphs import StepGraphs
+from baton.engine.graphs import MOST_MIXED_ROWS, StepGraphs
 from baton.engine.media_axes import StepAxes
 from baton.engine.readout import Finish, Readouts, indices
 from baton.engine.sampler import Sampler
@@ -211,6 +211,9 @@ class GpuRunner:
         for plan in warm_up_plans(context_length, max_tokens, stepper.max_rows, stepper.adapters is not None):
             self.forward(plan)
             self.sample(plan)()
+        if max_tokens <= MOST_MIXED_ROWS:  # graphs took those prompts, and a long chunk has other kernels without one
+            with torch.inference_mode():
+                stepper.hidden(stepper.pack(_blank_plan([(0, min(context_length, max_tokens))])))
         _warm_up_shadow(stepper, _halvings(stepper.max_rows))
 
     @torch.inference_mode()

@@ -1,5 +1,6 @@
 """Real drafters and real models, in one engine."""
 
+import gc
 import json
 import math
 import random
@@ -129,6 +130,8 @@ def load_with(name, folder, **settings):
 @pytest.mark.usefixtures("blas_settings")
 def test_drafts_are_those_of_transformers_and_change_no_token(name, settings, tolerance, tmp_path):
     """Through chunks, shared prefixes, kept and rejected drafts and a retraction. On a GPU every step is a graph."""
+    if settings is ON_GPU:
+        gc.collect()  # an earlier drafter's graphs must not be freed in the middle of a capture
     loaded, reference = load_with(name, tmp_path, deterministic=True, **settings)
     shared, *ends = random_prompts(16, 1, 14, 3)
     jobs = jobs_of([shared + ends[0], shared + ends[1], ends[2]], 24, logprobs=True)
