@@ -1,4 +1,4 @@
-"""Mixtures of experts across the hand-off to a node of two ranks, and through that node's death."""
+"""Mixtures of experts across the hand-off, and through the death of the node that decodes."""
 
 import numpy as np
 import pytest
@@ -15,14 +15,12 @@ START, STOP, DUMP = (f"{verb}_expert_distribution_record" for verb in ("start", 
 NODE_FLAGS = ["--device=cpu", "--kv-tokens=2048"]
 
 
-@pytest.mark.parametrize(
-    ("family", "layout"), [("mixtral", ["--pp-size=2"]), ("qwen3_moe", ["--tp-size=2", "--ep-size=2"])], ids=str
-)
-def test_tokens_and_their_experts_are_transformers_across_the_hand_off_and_a_failover(family, layout, tmp_path):
+@pytest.mark.parametrize(("family", "stages"), [("mixtral", 2), ("qwen3_moe", 1)])
+def test_tokens_and_their_experts_are_transformers_across_the_hand_off_and_a_failover(family, stages, tmp_path):
     reference, [prompt] = tiny_mixture(family, tmp_path), random_prompts(40)
-    with running_cluster(tmp_path, *NODE_FLAGS, "--no-restart", f"--admin-key={ADMIN_KEY}") as cluster:
-        [spare], ranks = cluster.nodes("decode"), cluster.start_part("decode", *NODE_FLAGS, *layout)
-        cluster.wait_until(lambda: [node["state"] for node in cluster.nodes()] == ["ready"] * 3)
+    with running_cluster(tmp_path, *NODE_FLAGS, "--prefill=0", "--no-restart", f"--admin-key={ADMIN_KEY}") as cluster:
+        [spare], ranks = cluster.nodes("decode"), cluster.start_part("decode", *NODE_FLAGS, f"--pp-size={stages}")
+        cluster.wait_until(lambda: [node["state"] for node in cluster.nodes()] == ["ready"] * 2)
         admin(cluster, "set_role", node=spare["id"], role="prefill")
         [decode] = cluster.wait_until(lambda: len(nodes := cluster.nodes("decode")) == 1 and nodes)
 

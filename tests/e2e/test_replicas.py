@@ -1,4 +1,7 @@
-"""`--dp-size`: a request runs on the replica that it names, and outlives it."""
+"""`--dp-size`: a request runs on the replica that it names, and outlives it.
+
+Prompts run on two ranks and replies on one, and --deterministic gives the bits of a single rank in this process.
+"""
 
 import os
 import random
@@ -11,19 +14,21 @@ from baton.client.sync import Baton
 from baton.cluster.errors import RequestError
 from tests.e2e.calls import body, exact, generate, http, idle_nodes, post, stream
 from tests.e2e.test_failover import router_metric
+from tests.models import drive
 from tests.models.tiny import tiny_model
 from tests.router.text_models import write_model
 from tests.running import running_cluster
 
+FLAGS = ["--device=cpu", "--dp-size=2", "--prefill-tp-size=2", "--deterministic", "--kv-tokens=2048", "--no-restart"]
 PROMPT_TOKENS = 64
 FIRST, SECOND = {("prefill", 0), ("decode", 0)}, {("prefill", 1), ("decode", 1)}
 
 
 def test_a_request_runs_on_its_replica_by_every_door_and_outlives_it(tmp_path):
     tiny_model("qwen2", write_model("qwen2", tmp_path), vocab_size=2048)  # with room for the chat template's tokens
-    rng, flags = random.Random(0), ["--dp-size=2", "--deterministic", "--kv-tokens=2048", "--no-restart"]
+    rng = random.Random(0)
     with (
-        running_cluster(tmp_path, *flags) as cluster,
+        running_cluster(tmp_path, *FLAGS) as cluster,
         openai.OpenAI(base_url=f"{cluster.url}/v1", api_key="none", max_retries=0) as client,
         Baton(cluster.grpc_address) as baton,
     ):
@@ -68,13 +73,14 @@ def test_a_request_runs_on_its_replica_by_every_door_and_outlives_it(tmp_path):
         with pytest.raises(RequestError, match="the ranks that exist are 0, 1"):
             baton.generate([1], **named(2))
 
-        call, nodes = body([7] * 20, 600, temperature=0.8, seed=3) | named(1), cluster.nodes()
-        whole, events = generate(cluster, call), stream(cluster, call)
+        prompt, nodes = rng.choices(range(256), k=PROMPT_TOKENS), cluster.nodes()
+        (alone,) = drive.generate(drive.load(tmp_path, deterministic=True), [prompt], 400)
+        events = stream(cluster, body(prompt, 400) | named(1))
         next(event for event in events if len(event["output_ids"]) > 3)
         for node in nodes:
             if places[node["id"]] in SECOND:
                 os.kill(node["pid"], signal.SIGKILL)
-        assert exact(list(events)[-1]) == exact(whole)
+        assert exact(list(events)[-1]) == (tuple(alone.tokens), tuple(each.logprob for each in alone.samples))
         assert router_metric(cluster, "baton_router_failovers_total") >= 1
         cluster.wait_until(lambda: len(cluster.nodes()) == 2)
         runs_on(FIRST, completion)
