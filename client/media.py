@@ -8,7 +8,7 @@ from baton.proto.media_pb2 import MediaInput, MediaKind
 
 DATA_URL = re.compile(r"data:[^,]{0,200};\s*base64,", re.IGNORECASE)
 WEB_URL = re.compile(r"https?://", re.IGNORECASE)
-FROM_URL_SAFE = str.maketrans("-_", "+/", " \t\r\n")
+FROM_URL_SAFE = bytes.maketrans(b"-_", b"+/")
 # All but `low` give an image all the detail that the model's processor keeps.
 DETAILS = ("auto", "low", "high", "original")
 
@@ -25,9 +25,10 @@ def media_input(kind: MediaKind, source: bytes | str, field: str, detail: str | 
 
 def _decoded(source: str, field: str) -> bytes:
     prefix = DATA_URL.match(source)
-    digits = source[prefix.end() if prefix else 0 :].translate(FROM_URL_SAFE)
     try:
-        return base64.b64decode(digits + "=" * (-len(digits) % 4), validate=True)
+        # As bytes: translating a long string with one letter outside ASCII would hold the interpreter for seconds.
+        digits = source[prefix.end() if prefix else 0 :].encode("ascii").translate(FROM_URL_SAFE, b" \t\r\n")
+        return base64.b64decode(digits + b"=" * (-len(digits) % 4), validate=True)
     except ValueError:
         message = f"{field} must be base64, a base64 data: URL, or an http or https URL. A path is never read."
         raise RequestError(message, field) from None

@@ -84,6 +84,7 @@ def test_generate_gives_each_prompt_its_files(fields, expected):
         (native, {"text": "a", "image_data": "pictures/cat.png"}, "image_data", "A path is never read"),
         (native, {"text": "a", "audio_data": "file:///clips/a.wav"}, "audio_data", "A path is never read"),
         (native, {"text": "a", "image_data": "é"}, "image_data", "must be base64"),
+        (native, {"text": "a", "image_data": f"{DIGITS[:8]}é{DIGITS[8:]}"}, "image_data", "must be base64"),
         (native, {"text": "a", "image_data": [7]}, "image_data", "image_data"),
         (native, {"text": ["a", "b"], "image_data": [URL]}, "image_data", "there are 2 prompts"),
         (native, {"text": "a", "video_data": URL}, "video_data", "not supported"),
