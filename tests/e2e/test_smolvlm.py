@@ -23,7 +23,7 @@ from tests.running import http, running_cluster, wait_until
 
 PORTRAIT, PRESENT = "grace_hopper.jpg", "Minduka_Present_Blue_Pack.png"
 QUESTION = "Describe this image in detail."
-NEW_TOKENS = 48
+NEW_TOKENS = 32
 
 
 def url_of(name):
