@@ -35,11 +35,14 @@ class _Integer(click.IntRange):
 
 
 class _Choice(click.Choice[str]):
-    """Takes dashes for underscores."""
+    """Takes any letter case, dashes for underscores, and the other names in `aliases`."""
+
+    def __init__(self, choices: tuple[str, ...], aliases: dict[str, str]) -> None:
+        super().__init__(choices)
+        self._names = {choice: choice for choice in choices} | aliases
 
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> str:
-        spelt = str(value).replace("-", "_")
-        return super().convert(spelt if spelt in self.choices else value, param, ctx)
+        return super().convert(self._names.get(str(value).lower().replace("-", "_"), value), param, ctx)
 
 
 class ListsCommand(click.Command):
@@ -105,7 +108,7 @@ def _option(field: Field[Any]) -> click.Option:
 
 def _click_type(field: Field[Any]) -> click.ParamType[Any]:
     if get_origin(field.type) is Literal:
-        return _Choice(get_args(field.type))
+        return _Choice(get_args(field.type), field.metadata.get("aliases", {}))
     kind = (get_args(field.type) or [field.type])[0]  # T, or T | None
     bounds = field.metadata.get("min"), field.metadata.get("max")
     types: dict[Any, Any] = {bool: click.BOOL, str: click.STRING, int: _Integer(*bounds), float: _Number(*bounds)}

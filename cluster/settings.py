@@ -14,7 +14,7 @@ CLIENT = CHAT | BENCH | {"status"}
 
 
 def flag(default: Any, commands: frozenset[str], help: str, **rules: Any) -> Any:
-    """A field that `commands` take as a flag. `rules` may hold `min`, `max` and `secret`."""
+    """A field that `commands` take as a flag. `rules` may hold `min`, `max`, `secret` and a choice's `aliases`."""
     return field(default=default, repr=not rules.get("secret"), metadata={"commands": commands, "help": help, **rules})
 
 
@@ -111,7 +111,10 @@ class Settings:
     dist_init_addr: str | None = flag(None, NODE - UP, "HOST:PORT on the first of those hosts, where the ranks meet.")
 
     speculative_algorithm: Literal["none", "ngram", "draft", "eagle", "mtp"] = flag(
-        "none", NODE, "Where draft tokens come from: the history, a small model, or a head on the model's own states."
+        "none",
+        NODE,
+        "Where draft tokens come from: the history, a small model, or a head on the model's own states.",
+        aliases={"standalone": "draft", "eagle3": "eagle", "nextn": "mtp"},  # SGLang's
     )
     speculative_draft_model_path: str | None = flag(
         None, NODE, "The folder or Hugging Face name of that model or head."

@@ -26,6 +26,9 @@ from baton.models.registry import Architecture
 from baton.models.weights import Shapes, Weights
 
 LAYER = "model.layers.0"
+# Where the `speculators` library keeps the layer's config.
+_NESTED_LAYER = "transformer_layer_config"
+_TAPS = "eagle_aux_hidden_state_layer_ids"
 _STORED_LAYER = re.compile(r"^(midlayer|layers\.0)\.")
 
 
@@ -53,6 +56,8 @@ class Eagle3Config(HeadConfig):
     taps: tuple[int, ...]
     # The target's id of each token that it can draft.
     tokens: Tensor
+    # Whether the residual stream starts from the state's norm, and not from the state.
+    norms_residual: bool
 
     @property
     def tapped_layers(self) -> tuple[int, ...]:
@@ -112,6 +117,7 @@ class Eagle3(Eagle):
         super().__init__(config.layer, weights, rotations, target)
         self.eps = config.layer.norm_eps
         self.vocab_size = config.layer.vocab_size
+        self.norms_residual = config.norms_residual
         self.token_norm = weights.load(f"{LAYER}.input_layernorm.weight")
         self.state_norm = weights.load(f"{LAYER}.hidden_norm.weight")
         self.norm = weights.load("model.norm.weight")
@@ -124,7 +130,7 @@ class Eagle3(Eagle):
     def join(self, embedded: Tensor, before: Tensor) -> tuple[Tensor, Tensor]:
         token = rms_norm(embedded, None, self.token_norm, self.eps)[0]
         state = rms_norm(before, None, self.state_norm, self.eps)[0]
-        return torch.cat((token, state), dim=1), before
+        return torch.cat((token, state), dim=1), state if self.norms_residual else before
 
     def logits(self, states: Tensor) -> Tensor:
         own = self.head.of_norm(states, None, self.norm, self.eps)[0]
@@ -133,12 +139,14 @@ class Eagle3(Eagle):
 
 def read_eagle(config: Config, target: Architecture, folder: Path | None) -> HeadConfig:
     """Published configs are silent on biases, so the weights in `folder` say which there are."""
-    layer = read_decoder(config.with_defaults(vocab_size=target.vocab_size, max_position_embeddings=2048))
+    _refuse_variants(config)
+    own = config.section(_NESTED_LAYER) if _NESTED_LAYER in config.values else config
+    layer = read_decoder(own.with_defaults(vocab_size=target.vocab_size, max_position_embeddings=2048))
     if layer.layers != 1:
-        raise config.refusal("num_hidden_layers", "an EAGLE head has one layer; a whole model is a `draft`")
+        raise own.refusal("num_hidden_layers", "an EAGLE head has one layer; a whole model is a `draft`")
     if layer.hidden_size != target.hidden_size or layer.vocab_size != target.vocab_size:
         key = "hidden_size" if layer.hidden_size != target.hidden_size else "vocab_size"
-        raise config.refusal(key, f"the head was made for another model, since this one has {getattr(target, key)}")
+        raise own.refusal(key, f"the head was made for another model, since this one has {getattr(target, key)}")
     files = {name: path for path in (weight_files(folder) if folder else ()) for name in _stored_names(path)}
     names = set(map(_tensor_name, files))
     layer = replace(layer, qkv_bias=f"{LAYER}.self_attn.q_proj.bias" in names, windows=(None,))
@@ -150,7 +158,15 @@ def read_eagle(config: Config, target: Architecture, folder: Path | None) -> Hea
         tokens = _mapped(tokens, safe_open(files["d2t"], "pt").get_tensor("d2t"), layer.vocab_size)
     elif folder and len(tokens) < layer.vocab_size:
         raise ModelError(f"the weights in {folder} lack tensor 'd2t', which a smaller draft_vocab_size needs")
-    return Eagle3Config(layer, folder, "model.fc.bias" in names, _taps(config, target.layers), tokens)
+    taps, norms_residual = _taps(config, target.layers), config.flag("norm_before_residual")
+    return Eagle3Config(layer, folder, "model.fc.bias" in names, taps, tokens, norms_residual)
+
+
+def _refuse_variants(config: Config) -> None:
+    """Some of these add no tensor. Such a head would load, and then draft badly."""
+    for section in (config, *(config.section(key) for key in ("eagle_config", "spec_config") if config.get(key))):
+        for key in ("norm_output", "fc_norm", "norm_before_fc", "use_mtp_layernorm"):
+            section.require(key, False)
 
 
 def _stored_names(path: Path) -> list[str]:
@@ -170,12 +186,13 @@ def _mapped(tokens: Tensor, offsets: Tensor, vocab_size: int) -> Tensor:
 
 def _taps(config: Config, layers: int) -> tuple[int, ...]:
     """The layers whose outputs it reads. By default, the inputs of the third, the middle and the third from last."""
-    nested = config.get("eagle_config")
-    named = nested.get("eagle_aux_hidden_state_layer_ids") if isinstance(nested, dict) else None
-    taps = [1, layers // 2 - 1, layers - 4] if named is None else named
-    if not (isinstance(taps, list) and taps and all(type(tap) is int and 0 <= tap < layers for tap in taps)):
-        raise config.refusal("eagle_config", f"eagle_aux_hidden_state_layer_ids must be among {layers} layers: {taps}")
-    return tuple(taps)
+    # Under `eagle_config` the key names layers by their outputs, and at the top by their inputs.
+    nested = config.section("eagle_config") if config.get("eagle_config") else None
+    source, shift = (nested, 0) if nested and nested.get(_TAPS) else (config, 1)
+    named = source.get(_TAPS) or [2, layers // 2, layers - 3]
+    if not (isinstance(named, list) and all(type(tap) is int and 0 <= tap - shift < layers for tap in named)):
+        raise source.refusal(_TAPS, f"the layers that the head reads must be among {layers} layers")
+    return tuple(tap - shift for tap in named)
 
 
 def _tensor_name(stored: str) -> str | None:

@@ -8,7 +8,8 @@ def check_speculation_flags(settings: Settings) -> None:
     algorithm, has_path = settings.speculative_algorithm, settings.speculative_draft_model_path is not None
     chosen = f"--speculative-algorithm {algorithm}"
     if has_path != (algorithm in ("draft", "eagle")):
-        raise StartError(f"{chosen} {'takes no' if has_path else 'needs a'} --speculative-draft-model-path")
+        hint = "; for the layer in a DeepSeek V3 checkpoint, choose mtp" if algorithm == "eagle" else ""
+        raise StartError(f"{chosen} {'takes no' if has_path else 'needs a'} --speculative-draft-model-path{hint}")
     if algorithm == "none":
         for name in ("speculative_num_draft_tokens", "speculative_always"):
             if getattr(settings, name) != getattr(Settings, name):

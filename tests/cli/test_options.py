@@ -51,6 +51,12 @@ def test_a_choice_may_be_spelt_with_dashes():
     assert parse("router", "m", "--routing-policy=round-robin")["routing_policy"] == "round_robin"
 
 
+def test_sglangs_names_of_drafters_are_taken():
+    names = {"NGRAM": "ngram", "STANDALONE": "draft", "EAGLE": "eagle", "EAGLE3": "eagle", "NEXTN": "mtp"}
+    for theirs, ours in names.items():
+        assert parse("up", "m", f"--speculative-algorithm={theirs}")["speculative_algorithm"] == ours
+
+
 @pytest.mark.parametrize(
     "text",
     [

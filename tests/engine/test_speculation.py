@@ -27,7 +27,7 @@ from tests.engine.test_runner import blas_settings  # noqa: F401
 from tests.models.adapters import peft_adapter
 from tests.models.deepseeks import tiny_deepseek
 from tests.models.drive import load, random_prompts
-from tests.models.heads import Eagle, Eagle3, Mtp, Whole, edit_config
+from tests.models.heads import Eagle, Eagle3, Mtp, NestedEagle3, Whole, edit_config
 from tests.models.tiny import tiny_model
 
 MOST_DRAFTS = 3
@@ -105,6 +105,7 @@ DRAFTERS = {
     "eagle": eagle(),
     "eagle with half a page": eagle(num_key_value_heads=1),
     "eagle3": eagle(Eagle3, layers=8),
+    "eagle3 with a nested config": eagle(NestedEagle3, layers=4),
     "mtp": ("mtp", lambda target, own: Mtp(tiny_deepseek("v3", target)).randomise().save(target)),
 }
 
@@ -202,6 +203,9 @@ def folders(tmp_path_factory):
     tiny_deepseek("v3", root / "deepseek")
     tiny_model("llama", root / "wide", num_key_value_heads=4)
     edit_config(shutil.copytree(root / "eagle", root / "narrow"), hidden_size=32)
+    edit_config(shutil.copytree(root / "eagle3", root / "variant"), spec_config={"norm_output": True})
+    taps = {"eagle_aux_hidden_state_layer_ids": [0, 1, 2]}
+    edit_config(shutil.copytree(root / "eagle3", root / "deep"), eagle_config=taps)
     (shutil.copytree(root / "eagle", root / "pickled") / "model.safetensors").rename(root / "pickled/pytorch_model.bin")
     (root / "target/tokenizer.json").write_text('{"model": {"vocab": {"a": 0, "b": 1}}}')
     (shutil.copytree(root / "target", root / "foreign") / "tokenizer.json").write_text('{"model": {"vocab": {"b": 0}}}')
@@ -227,6 +231,9 @@ def folders(tmp_path_factory):
         ("eagle", "narrow", {}, "hidden_size = 32.*another model"),
         ("eagle", "pickled", {}, "only safetensors"),
         ("eagle", "eagle3", {}, "must be among 2 layers"),
+        ("eagle", "deep", {}, r"layer_ids = \[0, 1, 2\].*must be among 2 layers"),
+        ("eagle", "variant", {}, "norm_output = true"),
+        ("eagle", None, {}, "choose mtp"),
     ],
 )
 def test_what_cannot_work_is_refused_at_start(folders, algorithm, path, settings, message):

@@ -96,6 +96,10 @@ class Eagle(Head):
 
 
 class Eagle3(Eagle):
+    # The layers whose inputs it reads.
+    taps = None
+    norms_residual = False
+
     def __init__(self, target):
         super().__init__(target)
         config, hidden = self.config, target.config.hidden_size
@@ -112,12 +116,12 @@ class Eagle3(Eagle):
 
     def states_of(self, tokens):
         *inputs, _ = self.borrowed[0].model(tokens, output_hidden_states=True).hidden_states
-        return self.fc(torch.cat((inputs[2], inputs[len(inputs) // 2], inputs[-3]), dim=-1))
+        return self.fc(torch.cat([inputs[tap] for tap in self.taps or (2, len(inputs) // 2, -3)], dim=-1))
 
     def forward(self, embedded, states):
         layer = self.midlayer
-        both = torch.cat((layer.input_layernorm(embedded), layer.hidden_norm(states)), dim=-1)
-        x = states + layer.self_attn(both, **causal(self.rotary, states))[0]
+        both = torch.cat((layer.input_layernorm(embedded), normed := layer.hidden_norm(states)), dim=-1)
+        x = (normed if self.norms_residual else states) + layer.self_attn(both, **causal(self.rotary, states))[0]
         return x + layer.mlp(layer.post_attention_layernorm(x))
 
     def logits(self, states):
@@ -128,6 +132,23 @@ class Eagle3(Eagle):
     def tensors(self):
         is_drafted = torch.isin(torch.arange(self.config.vocab_size), self.tokens)
         return self.state_dict() | {"d2t": self.tokens - torch.arange(len(self.tokens)), "t2d": is_drafted}
+
+
+class NestedEagle3(Eagle3):
+    """As the `speculators` library writes one."""
+
+    taps = (1, 3, 2)
+    norms_residual = True
+
+    def save(self, folder):
+        folder.mkdir()
+        layer = self.config.to_dict()
+        config = {"architectures": ["Eagle3Speculator"], "draft_vocab_size": layer.pop("draft_vocab_size")}
+        config |= {"eagle_aux_hidden_state_layer_ids": self.taps, "norm_before_residual": True, "norm_output": False}
+        (folder / "config.json").write_text(json.dumps(config | {"transformer_layer_config": layer}))
+        tensors = {name.replace("midlayer", "layers.0"): tensor for name, tensor in self.tensors().items()}
+        save_file(tensors, folder / "model.safetensors")
+        return self
 
 
 class Mtp(Head):
