@@ -12,7 +12,8 @@ from xxhash import xxh3_64_intdigest
 
 HEARTBEAT_INTERVAL_S = 1.0
 SILENCE_TIMEOUT_S = 3.5
-MAX_MESSAGE_BYTES = 64 << 20
+# Room for a job with all its media.
+MAX_MESSAGE_BYTES = 144 << 20
 MAX_GREETING_BYTES = 64 << 10
 
 _KERNEL_TIMEOUT_S = 0.25

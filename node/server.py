@@ -10,7 +10,7 @@ from prometheus_client import CollectorRegistry
 
 from baton.cluster.addresses import advertised_host, join_address, listen
 from baton.cluster.admin_results import done, refused
-from baton.cluster.channels import new_server
+from baton.cluster.channels import MAX_JOBS_MESSAGE_BYTES, new_server
 from baton.cluster.introspection import Health
 from baton.cluster.log_level import set_log_level
 from baton.cluster.membership import Membership, new_member, open_membership, role_name
@@ -61,7 +61,7 @@ def serve(settings: Settings, role: Role) -> None:
 
 async def _serve(settings: Settings, role: Role, stop: asyncio.Event) -> None:
     secret = cluster_secret(settings)
-    server, port = new_server(settings.host, settings.node_port, mutual_tls(settings))
+    server, port = new_server(settings.host, settings.node_port, mutual_tls(settings), MAX_JOBS_MESSAGE_BYTES)
     listener = listen(settings.host, settings.bootstrap_port)
     registry = CollectorRegistry()
     metrics = NodeMetrics(registry)
