@@ -1,19 +1,20 @@
 """The limits that keep a job, and what is reported about it, within one message and within the router's memory."""
 
+from baton.cluster.channels import MAX_JOBS_MESSAGE_BYTES
 from baton.cluster.errors import RequestError
 from baton.proto import inference_pb2 as pb
 from baton.proto.node_pb2 import Job
 
 MIB = 2**20
-# Both leave room in a 64 MiB message for the small things that share it.
+# Both leave room in a message for the small things that share it.
 MAX_JOB_BYTES = 48 * MIB
 MAX_REPORT_BYTES = 48 * MIB
 # Each logprob is a message of its own, and serialising this many holds the event loop for a tenth of a second.
 MAX_LOGPROBS_BYTES = 16 * MIB
 # Each choice has a copy of the job.
 MAX_COPIES_BYTES = 128 * MIB
-# One image may have 48 MiB of pixels, and a job joins at most 8 MiB of others in its message.
-MAX_MEDIA_JOB_BYTES = 55 * MIB
+# It joins at most 8 MiB of others in its message.
+MAX_MEDIA_JOB_BYTES = MAX_JOBS_MESSAGE_BYTES - 9 * MIB
 MAX_MEDIA_COPIES_BYTES = 1024 * MIB
 # What a caller that does not read can leave waiting.
 MAX_REPLY_BYTES = 1024 * MIB

@@ -26,7 +26,7 @@ from baton.router.media.workers import Workers
 MIB = 2**20
 # Of one request. With the longest prompt, each of the two fits in a message.
 MAX_FILES_BYTES = 32 * MIB
-MAX_TENSORS_BYTES = 52 * MIB
+MAX_TENSORS_BYTES = 128 * MIB
 # Of all open requests, whose journals keep them. A file of a hundred bytes may be scaled up to ten megabytes.
 MAX_HELD_BYTES = 2048 * MIB
 MAX_RECENT_BYTES = 256 * MIB

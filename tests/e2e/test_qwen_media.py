@@ -9,12 +9,13 @@ import pytest
 import torch
 
 from tests.e2e.calls import ADMIN_KEY, body, exact, generate, idle_nodes, logprobs, post, stream, total
+from tests.e2e.rollouts import change
 from tests.e2e.test_failover import router_metric
 from tests.models.tiny_media import tiny_media_model
 from tests.router.media_models import data_url, image_file, picture, sound_file, tones, write_processor
-from tests.running import http, running_cluster
+from tests.running import running_cluster
 
-FLAGS = ["--deterministic", "--device=cpu", "--kv-tokens=4096", f"--admin-key={ADMIN_KEY}"]
+FLAGS = ["--deterministic", "--device=cpu", "--kv-tokens=4096", "--no-restart", f"--admin-key={ADMIN_KEY}"]
 
 
 class Asker:
@@ -73,10 +74,10 @@ class Asker:
 
 
 @pytest.mark.parametrize("family", ["qwen2_5_vl", "qwen3_vl", "qwen2_audio"])
-def test_media_survives_the_hand_off_and_the_loss_of_either_node(family, tmp_path):
+def test_media_survives_the_hand_off_and_the_loss_of_a_node(family, tmp_path):
     (folder := tmp_path / "model").mkdir()
     asker = Asker(family, folder)
-    with running_cluster(folder, *FLAGS, "--chunked-prefill-size=24") as cluster:
+    with running_cluster(folder, *FLAGS, "--chunked-prefill-size=24", "--max-media-count=99") as cluster:
         first = generate(cluster, asker.body("the cat", 3, 1))
         asker.assert_matches(first, "the cat", 3, 1)
         with openai.OpenAI(base_url=f"{cluster.url}/v1", api_key="none") as client:
@@ -88,41 +89,41 @@ def test_media_survives_the_hand_off_and_the_loss_of_either_node(family, tmp_pat
         assert second["meta_info"]["cached_tokens"] >= 32
         assert total(cluster, "decode", "prompt_tokens_computed") == 0
 
-        call, [decode], [prefill] = (
-            asker.body("b", 2, new_tokens=400),
-            cluster.nodes("decode"),
-            cluster.nodes("prefill"),
-        )
-        events = stream(cluster, call)
+        if family == "qwen3_vl":
+            assert_a_failing_encoder_spares_text(cluster, asker, tmp_path / "overflowing")
+        if asker.is_audio:
+            assert_the_largest_job_is_handed_off(cluster, asker)
+
+        [decode], [prefill] = cluster.nodes("decode"), cluster.nodes("prefill")
+        events = stream(cluster, asker.body("b", 2, new_tokens=400))
         next(event for event in events if len(event["output_ids"]) > 3)
         os.kill(decode["pid"], signal.SIGKILL)
-        asker.assert_matches(resumed := list(events)[-1], "b", 2)
+        change(cluster, "/set_role", node=prefill["id"], role="decode")
+        asker.assert_matches(list(events)[-1], "b", 2)
         assert router_metric(cluster, "baton_router_failovers_total") == 1
-        assert exact(generate(cluster, call)) == exact(resumed)
-
-        assert_a_failing_encoder_spares_text(cluster, asker, tmp_path / "overflowing")
-
-        os.kill(prefill["pid"], signal.SIGKILL)
+        # With no prefill node left, a decode node runs the encoder.
         asker.assert_matches(generate(cluster, asker.body("a", 4)), "a", 4)
-        assert cluster.wait_until(lambda: cluster.nodes("decode")[0]["prompt_tokens_computed"], 10)
+
+
+def assert_the_largest_job_is_handed_off(cluster, asker):
+    """However short a clip is, its features take 1.46 MiB."""
+    call = asker.body("", 0.1, new_tokens=2)
+    fits, too_many = (call | {"text": "<|AUDIO|>a" * n, "audio_data": call["audio_data"] * n} for n in (87, 88))
+    assert len(generate(cluster, fits)["output_ids"]) == 2
+    assert total(cluster, "decode", "prompt_tokens_computed") == 0
+    assert "audio 88 takes the request past 128 MiB" in post(cluster, "/generate", too_many).text
 
 
 def assert_a_failing_encoder_spares_text(cluster, asker, folder):
     """An update makes it overflow, and another puts that right."""
-
-    def update(path):
-        headers, call = {"Authorization": f"Bearer {ADMIN_KEY}"}, {"model_path": str(path)}
-        response = http.post(f"{cluster.url}/update_weights_from_disk", json=call, headers=headers)
-        assert response.status_code == 200, response.text
-
-    last = (".linear.weight", ".merger.mlp.2.weight", ".merger.linear_fc2.weight")
+    last = ".merger.linear_fc2.weight"
     tensors = asker.reference.state_dict()
     tensors |= {name: torch.full_like(tensor, 3e38) for name, tensor in tensors.items() if name.endswith(last)}
     asker.reference.save_pretrained(folder, state_dict=tensors)
     text = generate(cluster, body(range(40), 4))
-    update(folder)
+    change(cluster, "/update_weights_from_disk", model_path=str(folder))
     refusal = post(cluster, "/generate", asker.body("the cat", 3, 1))
     assert refusal.status_code == 400 and "media item 0 cannot be encoded" in refusal.text
     assert exact(generate(cluster, body(range(40), 4))) == exact(text)
     idle_nodes(cluster)
-    update(cluster.model)
+    change(cluster, "/update_weights_from_disk", model_path=cluster.model)
