@@ -39,7 +39,7 @@ class Head(ABC):
 
     def store(self, token_ids: Tensor, before: Tensor, batch: Batch, cache: Tensor) -> tuple[Any, Tensor]:
         """Writes the tokens' KV, which in a single layer takes no attention."""
-        # Position 0 follows no state, so a head was trained without it. Zeros give it a key and a value of zero.
+        # Position 0 follows no state, so a head was trained without it. With zeros it depends on no token.
         is_first = batch.positions[:, None] == 0
         embedded = self.target.embedding.index_select(0, token_ids).masked_fill(is_first, 0)
         return self.attention.store(*self.join(embedded, before.masked_fill(is_first, 0)), batch, cache)
