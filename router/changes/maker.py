@@ -7,7 +7,6 @@ the cluster as it was. After it, the change stands, and any process that has hea
 import asyncio
 import contextlib
 import time
-from collections import Counter
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from random import Random
@@ -43,7 +42,9 @@ class ChangeMaker:
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
         # By the change's name and "made" or "failed".
-        self.counts: Counter[tuple[str, str]] = Counter()
+        # The series start at zero, so that a rate sees the first call.
+        calls = (field for field in ChangeModelRequest.DESCRIPTOR.oneofs_by_name["change"].fields if field.message_type)
+        self.counts = {(call.name, outcome): 0 for call in calls for outcome in ("made", "failed")}
         self._router_id = router_id
         self._dispatcher = dispatcher
         self._fleet = dispatcher.fleet

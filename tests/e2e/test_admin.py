@@ -111,7 +111,7 @@ def test_a_slowed_node_outlasts_its_watchdog_and_obeys_new_limits(cluster):
 
 
 async def test_the_log_level_changes_on_every_router_and_node(cluster):
-    members = sorted(member["id"] for kind in cluster.cluster().values() for member in kind)
+    members = sorted(member["id"] for kind in ("nodes", "routers") for member in cluster.cluster()[kind])
     async with AsyncAdmin(cluster.grpc_address, admin_key=ADMIN_KEY) as client:
         answers = await client.configure_logging(log_level="error")
         assert [(each.id, each.result["log_level"]) for each in answers] == [(each, "error") for each in members]

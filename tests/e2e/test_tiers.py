@@ -21,9 +21,9 @@ ON_GPU = ["--load-format=dummy", '--json-model-override-args={"num_hidden_layers
 
 def cache_metrics(cluster):
     """Sums over the nodes, by (name, tier) or (name, tier, cause)."""
-    totals = Counter()
+    totals, alive = Counter(), {node["id"] for node in cluster.nodes()}  # the dead are targets until their leases end
     for group in http.get(f"{cluster.url}/metrics/targets").json():
-        for target in group["targets"]:
+        for target in group["targets"] if group["labels"]["member"] in alive else ():
             for family in text_string_to_metric_families(http.get(f"http://{target}/metrics").text):
                 for name, labels, value, *_ in family.samples if family.name.startswith("baton_node_cache_") else ():
                     key = name.removeprefix("baton_node_cache_"), labels["tier"], labels.get("cause")

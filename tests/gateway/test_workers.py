@@ -86,7 +86,10 @@ async def test_two_workers_are_one_gateway_through_a_death_and_a_drain(tmp_path)
         for http in (first, second):
             assert [await value(http, "requests_total", team=team) for team in ("a", "__overflow__", "")] == [2, 1, 2]
         assert await value(second, "refusals_total", cause="unauthenticated") == 1
-        assert (await first.get("/metrics/targets")).json()[0]["labels"]["__scheme__"] == "https"
+        async with asyncio.timeout(30):  # a worker may not have seen its own gateway join yet
+            while not (targets := (await first.get("/metrics/targets")).json()):
+                await asyncio.sleep(0.1)
+        assert targets[0]["labels"]["__scheme__"] == "https"
 
         router.pause_at = 2
         batch = await start(first, text=["a", "b"], rid="batch")
