@@ -98,8 +98,11 @@ def cuts_of(architecture: Architecture, shard: Shard, exact: bool = False) -> di
 def pool_shape(
     architecture: Architecture, shard: Shard, pages: int, page_size: int, draft_layers: int = 0
 ) -> tuple[int, ...]:
+    """Rank 0 holds a drafter's layers with all their heads, so each takes the room of several of its own."""
     parts, kv_heads, *page = architecture.page_shape(page_size)
-    return len(shard.layers(architecture.layers)) + draft_layers, pages, parts, len(shard.kv_heads(kv_heads)), *page
+    own_heads = len(shard.kv_heads(kv_heads))
+    further_layers = draft_layers * kv_heads // own_heads if shard.leads else 0
+    return len(shard.layers(architecture.layers)) + further_layers, pages, parts, own_heads, *page
 
 
 def architecture_of(settings: Settings) -> Architecture:
@@ -130,16 +133,18 @@ def forecast(settings: Settings, weight_bytes: int) -> Forecast:
     if is_encoder(read_config(settings)):
         refuse_adapters(settings, "an encoder")
         return Forecast(weight_bytes, 0, 0, 0)
-    architecture, shard = architecture_of(settings), first_ranks(settings)[0]  # which has the most layers
+    architecture, stages = architecture_of(settings), first_ranks(settings)
     layout = adapter_layout(settings, architecture, dtype, device)
-    own_layout = layout and layout.part(cuts_of(architecture, shard, settings.deterministic))
+    own_layout = layout and layout.part(cuts_of(architecture, stages[0], settings.deterministic))  # has most layers
     weight_bytes += slots_that_fit(settings, own_layout, weight_bytes)
     context_length = context_length_of(settings, architecture.max_positions, settings.is_embedding)
     if drafter := plan_shadow(settings, architecture, dtype):
         weight_bytes += drafter.size_bytes(device, step_tokens(settings, context_length, device)[1])
     working_bytes = step_bytes(settings, architecture, context_length, dtype, device)
     memory = device_memory(device, 0, working_bytes, ranks).after(weight_bytes)
-    sizer = pool_sizer(settings, architecture, context_length, dtype, shard, drafter.pool_layers if drafter else 0)
+    draft_layers = drafter.pool_layers if drafter else 0
+    sizers = (pool_sizer(settings, architecture, context_length, dtype, each, draft_layers) for each in stages)
+    sizer = max(sizers, key=lambda each: each.page_bytes)
     pages = sizer.pages(memory, settings.kv_tokens, settings.mem_fraction_static)
     return Forecast(weight_bytes, pages * sizer.page_bytes, pages * settings.page_size, context_length)
 

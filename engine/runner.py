@@ -3,6 +3,7 @@
 from array import array
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
@@ -73,6 +74,19 @@ class Stepper:
     @property
     def dumping(self) -> bool:
         return self.dump is not None and self.dump.active
+
+    @contextmanager
+    def borrowing_first_page(self) -> Iterator[None]:
+        """For warming up once requests have used the pool."""
+        layers = [*self.pool, *(self.shadow.pool if self.shadow else ())]
+        pages = [(layer[0], layer[0].to("cpu", copy=True)) for layer in layers]  # contiguous, so copies need no memory
+        try:
+            for page, _ in pages:
+                page.zero_()
+            yield
+        finally:
+            for page, saved in pages:
+                page.copy_(saved)
 
     def pack(self, plan: Plan) -> Batch:
         """Copies all that the forward pass needs. `extra` holds the token ids, then the rows that sample."""
@@ -189,14 +203,12 @@ class GpuRunner:
     def restore_graphs(self) -> None:
         """For where the weights and the pool are now. It leaves the pool's pages as they were."""
         stepper = self._stepper
-        first_page, dump, stepper.dump = stepper.pool[:, 0].cpu(), stepper.dump, None
+        dump, stepper.dump = stepper.dump, None
         try:
-            stepper.pool[:, 0].zero_()
-            self._capture_and_warm_up()
+            with stepper.borrowing_first_page():
+                self._capture_and_warm_up()
         finally:
             stepper.dump = dump
-            for layer, saved in zip(stepper.pool, first_page, strict=True):  # contiguous, so it needs no memory
-                layer[0].copy_(saved)
 
     def _capture_and_warm_up(self) -> None:
         stepper, context_length, max_tokens = self._stepper, self._context_length, self._max_tokens

@@ -36,6 +36,7 @@ from baton.engine.planning import (
     step_bytes,
     step_tokens,
 )
+from baton.engine.speculation.flags import drafts_with_model
 from baton.engine.speculation.planning import plan_shadow
 from baton.engine.speculation.shadows import Shadow
 from baton.engine.updates import spread
@@ -58,8 +59,10 @@ class Share:
     architecture: Architecture
     weights: Weights
     model: Model
-    # Every rank's has the same number of pages.
+    # Every rank's has the same number of pages. That of a node's only rank ends in the shadow's layers.
     pool: torch.Tensor  # [own layers, pages, 2, own kv_heads, page_size, head_dim]
+    # The one allocation that holds the pool and the shadow's.
+    pool_memory: torch.Tensor
     builder: BatchBuilder
     # With --enable-lora. It starts empty.
     adapters: Adapters | None
@@ -76,14 +79,15 @@ class Share:
     axes: StepAxes | None
     # Of images or audio, on rank 0.
     encoder: Encoder | None
-    # A drafter that is a model, on rank 0, and the layers that it adds to every rank's pool.
+    # A drafter that is a model, on rank 0. Every rank knows whether there is one.
     shadow: Shadow | None
-    draft_layers: int
+    is_shadowed: bool
 
     @property
     def page_shape(self) -> tuple[int, ...]:
-        """Of the whole model's page, across all layers."""
-        return self.architecture.layers + self.draft_layers, *self.architecture.page_shape(self.pool.shape[4])
+        """On rank 0: of the whole model's page, across all layers."""
+        draft_layers = len(self.shadow.pool) if self.shadow else 0
+        return self.architecture.layers + draft_layers, *self.architecture.page_shape(self.pool.shape[4])
 
     @property
     def weight_holders(self) -> tuple[object, ...]:
@@ -92,7 +96,7 @@ class Share:
 
     def loan(self, graphs: Graphs | None) -> GpuLoan:
         """Of this rank's own memory, on a GPU. Make it once the rank is warm."""
-        return GpuLoan(self.pool, self.weight_holders, graphs)
+        return GpuLoan(self.pool_memory, self.weight_holders, graphs)
 
     def answer(self, data: bytes) -> bytes:
         """To what rank 0 sent with `Peers.call`."""
@@ -130,9 +134,9 @@ def _load(settings: Settings, allocate_pool: AllocatePool, progress: Progress, s
     chunk_tokens, max_tokens = step_tokens(settings, context_length, device)
     builder = _batch_builder(settings, architecture, context_length, dtype, device, shard)
 
-    drafter = plan_shadow(settings, architecture, dtype)
+    drafter = plan_shadow(settings, architecture, dtype) if shard.leads else None
     draft_layers = drafter.pool_layers if drafter else 0
-    draft_bytes = drafter.size_bytes(device, max_tokens) if drafter and shard.leads else 0
+    draft_bytes = drafter.size_bytes(device, max_tokens) if drafter else 0
     weights = decoder_weights(settings, architecture, dtype, device, progress, shard)
     pool_dtype = pool_dtype_of(settings, dtype)
     _check_fp8(weights, pool_dtype)
@@ -150,12 +154,15 @@ def _load(settings: Settings, allocate_pool: AllocatePool, progress: Progress, s
     own_pages = sizer.pages(memory, settings.kv_tokens, settings.mem_fraction_static)
     pages = min(map(int, shard.peers.all_gather(b"%d" % own_pages)))
     progress(f"allocating a KV pool of {pages * settings.page_size:,} tokens ({gibibytes(pages * sizer.page_bytes)})")
-    pool = allocate_pool(pool_shape(architecture, shard, pages, settings.page_size, draft_layers), pool_dtype, device)
+    room = allocate_pool(pool_shape(architecture, shard, pages, settings.page_size, draft_layers), pool_dtype, device)
+    own_layers = len(shard.layers(architecture.layers))
+    draft_pool = room[own_layers:].view(draft_layers, pages, *architecture.page_shape(settings.page_size))
     return Share(
         architecture,
         weights,
         model,
-        pool,
+        room if shard.ranks == 1 else room[:own_layers],
+        room,
         builder,
         adapters,
         context_length,
@@ -166,8 +173,8 @@ def _load(settings: Settings, allocate_pool: AllocatePool, progress: Progress, s
         spread.whole_places(weights),
         axes=step_axes(architecture, max(max_tokens, graph_rows), device),
         encoder=encoder_of(model),
-        shadow=drafter.load(model, pool, context_length, max_tokens) if drafter and shard.leads else None,
-        draft_layers=draft_layers,
+        shadow=drafter.load(model, draft_pool, context_length, max_tokens) if drafter else None,
+        is_shadowed=drafts_with_model(settings),
     )
 
 

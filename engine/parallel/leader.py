@@ -43,7 +43,8 @@ def load_leader(
     with as_start_error(settings):
         model = runner_of(settings, share, progress, Stage(share, peers.groups))
     weight_bytes = sum(map(int, peers.all_gather(b"%d" % model.weight_bytes)))
-    pages = RankPages(share.pool, piece_of(share), [lanes.pages.socket for lanes in peers.lanes])
+    socks = [lanes.pages.socket for lanes in peers.lanes]
+    pages = RankPages(share.pool, piece_of(share), socks, share.shadow.pool if share.shadow else None)
     if share.adapters:
         share.adapters.tell = lambda change: peers.order(RankOrder(adapters=change))
     runner = LeadingRunner(model.runner, peers, settings.page_size, LEAST_PART_ROWS[share.pool.device.type])

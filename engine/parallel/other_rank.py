@@ -68,7 +68,7 @@ def headless_runner(share: Share, stage: Model, max_rows: int) -> CpuRunner | Gp
     pool = share.pool
     sampler = Sampler(share.architecture.vocab_size, pool.device)
     stepper = HeadlessStepper(stage, pool, share.builder, sampler, max_rows, share.adapters)
-    stepper.axes, stepper.keeps_rows = share.axes, share.draft_layers > 0
+    stepper.axes, stepper.keeps_rows = share.axes, share.is_shadowed
     if pool.is_cuda:
         return GpuRunner(stepper, share.context_length, share.max_tokens)
     from baton.kernels.threads_cpu import release_threads
@@ -80,5 +80,4 @@ def headless_runner(share: Share, stage: Model, max_rows: int) -> CpuRunner | Gp
 
 def piece_of(share: Share) -> Piece:
     shard, architecture = share.weights.shard, share.architecture
-    first = shard.layers(architecture.layers).start  # a drafter's layers may follow the model's
-    return Piece(range(first, first + len(share.pool)), shard.kv_heads(architecture.page_shape(1)[1]))
+    return Piece(shard.layers(architecture.layers), shard.kv_heads(architecture.page_shape(1)[1]))

@@ -48,10 +48,18 @@ def serve_pages(sock: socket.socket, pool: Tensor, piece: Piece) -> None:
 
 
 class RankPages:
-    """Rank 0's `SpreadPool`. It waits until each of `socks` has `serve_pages` at its other end."""
+    """Rank 0's `SpreadPool`. It waits until each of `socks` has `serve_pages` at its other end.
 
-    def __init__(self, pool: Tensor, piece: Piece, socks: Sequence[socket.socket]) -> None:
+    Rank 0 alone may hold a second piece: a drafter's layers, which follow the model's and have all their heads.
+    """
+
+    def __init__(
+        self, pool: Tensor, piece: Piece, socks: Sequence[socket.socket], draft_pool: Tensor | None = None
+    ) -> None:
         self._ranks: list[_OwnPool | _OtherPool] = [_OwnPool(pool, piece), *(_OtherPool(sock, pool) for sock in socks)]
+        if draft_pool is not None:
+            draft_layers = range(piece.layers.stop, piece.layers.stop + len(draft_pool))
+            self._ranks.append(_OwnPool(draft_pool, Piece(draft_layers, range(draft_pool.shape[3]))))
         # Of ranks that hold the same piece, the first is read.
         self._sources = list({rank.piece: rank for rank in reversed(self._ranks)}.values())
         layers = max(rank.piece.layers.stop for rank in self._ranks)

@@ -4,6 +4,10 @@ from baton.cluster.errors import StartError
 from baton.cluster.settings import Settings
 
 
+def drafts_with_model(settings: Settings) -> bool:
+    return settings.speculative_algorithm not in ("none", "ngram")
+
+
 def check_speculation_flags(settings: Settings) -> None:
     algorithm, has_path = settings.speculative_algorithm, settings.speculative_draft_model_path is not None
     chosen = f"--speculative-algorithm {algorithm}"
@@ -19,5 +23,3 @@ def check_speculation_flags(settings: Settings) -> None:
         raise StartError(f"cannot use {chosen} with --is-embedding, which generates nothing")
     if settings.max_running_requests < 2:
         raise StartError(f"{chosen} needs --max-running-requests 2 or more: it limits a step's rows, drafts included")
-    if algorithm != "ngram" and settings.pp_size > 1:
-        raise StartError(f"cannot use {chosen} with --pp-size {settings.pp_size}; only ngram works with a pipeline")

@@ -12,7 +12,7 @@ from baton.cluster.errors import StartError
 from baton.cluster.model_files import read_json_object
 from baton.cluster.settings import Settings
 from baton.engine.graphs import MOST_MIXED_ROWS
-from baton.engine.speculation.flags import check_speculation_flags
+from baton.engine.speculation.flags import check_speculation_flags, drafts_with_model
 from baton.engine.speculation.lodging import KvLodging, StateLodging
 from baton.engine.speculation.shadows import HeadShadow, ModelShadow, Quarters, Shadow
 from baton.kernels.batch import BatchBuilder
@@ -20,12 +20,14 @@ from baton.kernels.fp8 import FP8
 from baton.kernels.rope import rope_table
 from baton.models.checkpoint import open_weights
 from baton.models.config import Config, ModelError
+from baton.models.cuts import HEAD
 from baton.models.decoder import Decoder, DecoderConfig
 from baton.models.draft_head import HeadConfig
 from baton.models.eagle import read_eagle
 from baton.models.media import MediaConfig
 from baton.models.mtp import read_mtp
 from baton.models.registry import Architecture, Model, read_architecture
+from baton.models.shard import Shard
 from baton.models.spare_heads import padded, with_kv_heads
 from baton.models.weights import Weights
 
@@ -54,10 +56,11 @@ class ShadowPlan:
             return self._weights(device).size_bytes + max_tokens * numbers * self.dtype.itemsize
 
     def load(self, target: Model, pool: torch.Tensor, context_length: int, max_tokens: int) -> Shadow:
+        """`pool` has its `pool_layers`, of whole pages."""
         settings, config = self.settings, self._lodged()
         with _as_refusal(settings):
             builder, weights = self._builder(pool, context_length), self._weights(pool.device)
-            quarters = Quarters(self.kv, pool[-self.pool_layers :], builder, settings.max_running_requests, max_tokens)
+            quarters = Quarters(self.kv, pool, builder, settings.max_running_requests, max_tokens)
             if isinstance(config, DecoderConfig):
                 model = config.build(weights, context_length, exact=False)
                 name = f"draft {weights.digest()}"
@@ -102,17 +105,28 @@ class ShadowPlan:
 def plan_shadow(settings: Settings, target: Architecture, dtype: torch.dtype) -> ShadowPlan | None:
     """None unless the drafter is a model. Raises StartError if it cannot work."""
     check_speculation_flags(settings)
-    if settings.speculative_algorithm in ("none", "ngram"):
+    if not drafts_with_model(settings):
         return None
     with _as_refusal(settings):
         config, page_size = _read(settings, target), settings.page_size
-        if settings.tp_size > 1 and target.kv_heads > 1:
-            raise ModelError(f"--tp-size {settings.tp_size} divides the pages in which it keeps its KV; ngram works")
+        if isinstance(config, HeadConfig) and settings.pp_size > 1:
+            _check_last_stage(config, target, settings.pp_size)
         page, is_head = target.page_shape(page_size), isinstance(config, HeadConfig)
         kv = KvLodging.within(page, 1 if is_head else _stack(config).layers, _stack(config).page_shape(page_size))
     numbers = math.prod(page) // (1 if settings.kv_cache_dtype == "auto" else dtype.itemsize)
     states = StateLodging.within(numbers, page_size, target.hidden_size, settings.speculative_num_draft_tokens)
     return ShadowPlan(settings, target, config, kv, states if is_head else None, dtype)
+
+
+def _check_last_stage(head: HeadConfig, target: Architecture, stages: int) -> None:
+    layers = Shard(pp_rank=stages - 1, pp_size=stages).layers(target.layers)
+    lacking = [f"layer {layer}" for layer in head.tapped_layers if layer not in layers]
+    lacking += ["embedding"] if HEAD in target.tensor_shapes() else []
+    if lacking:
+        raise ModelError(
+            f"it runs in the last stage of --pp-size {stages}, which lacks the model's {' and '.join(lacking)}; "
+            "use --tp-size, or draft or ngram"
+        )
 
 
 def _read(settings: Settings, target: Architecture) -> DecoderConfig | HeadConfig:

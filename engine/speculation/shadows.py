@@ -28,7 +28,7 @@ class Quarters(NamedTuple):
     """What a node gives any shadow."""
 
     lodging: KvLodging
-    # The layers after the target's.
+    # The layers after the target's, with all their heads.
     pool: Tensor
     builder: BatchBuilder
     # In a step.
@@ -45,11 +45,12 @@ class Shadow(ABC):
     def __init__(self, name: str, quarters: Quarters) -> None:
         # As in `Fingerprint.drafter`.
         self.name = name
-        self._lodging, pool, self._builder, self._max_rows, self._max_tokens = quarters
-        self._caches = self._lodging.caches(pool)
+        self._lodging, self.pool, self._builder, self._max_rows, self._max_tokens = quarters
+        self.pool[:, 0].zero_()  # warming up reads this page
+        self._caches = self._lodging.caches(self.pool)
         self._graphs: StepGraphs | None = None
         # At an address that graphs can keep.
-        self._token_ids = torch.zeros(self._max_tokens, dtype=torch.int32, device=pool.device)
+        self._token_ids = torch.zeros(self._max_tokens, dtype=torch.int32, device=self.pool.device)
 
     @abstractmethod
     def follow(self, plan: Plan, token_ids: Tensor, hidden: Tensor) -> None:

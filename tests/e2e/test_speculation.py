@@ -37,8 +37,9 @@ def draft(folder, own):
 
 
 def eagle(folder, own):
+    """The prefill node's two ranks share the KV heads. It drafts too, once it has taken the decode node's place."""
     Eagle(model := target_model(folder)).randomise().fit(steps=300).save(own)
-    return model, [f"--speculative-draft-model-path={own}"]
+    return model, [f"--speculative-draft-model-path={own}", "--prefill-tp-size=2"]
 
 
 def mtp(folder, own):

@@ -87,9 +87,10 @@ def draft_model(target_shape=None, **shape):
     return "draft", make
 
 
-def eagle(kind=Eagle, layers=2, **shape):
+def eagle(kind=Eagle, layers=2, tied=False, **shape):
     def make(target, own):
-        return kind(tiny_model("llama", target, num_hidden_layers=layers), **shape).randomise().save(own)
+        model = tiny_model("llama", target, num_hidden_layers=layers, tie_word_embeddings=tied)
+        return kind(model, **shape).randomise().save(own)
 
     return "eagle", make
 
@@ -104,19 +105,23 @@ DRAFTERS = {
     ),
     "eagle": eagle(),
     "eagle with half a page": eagle(num_key_value_heads=1),
+    "eagle with a tied embedding": eagle(tied=True),
     "eagle3": eagle(Eagle3, layers=8),
     "eagle3 with a nested config": eagle(NestedEagle3, layers=4),
     "mtp": ("mtp", lambda target, own: Mtp(tiny_deepseek("v3", target)).randomise().save(target)),
 }
 
 
-def load_with(name, folder, **settings):
-    algorithm, make = DRAFTERS[name]
-    reference = make(folder / "target", folder / "own")
+def flags_for(name, folder):
+    algorithm, _ = DRAFTERS[name]
     path = None if algorithm == "mtp" else str(folder / "own")
     flags = {"speculative_algorithm": algorithm, "speculative_draft_model_path": path}
-    flags |= {"speculative_num_draft_tokens": MOST_DRAFTS, "max_running_requests": ROWS}
-    return load(folder / "target", **flags, **settings), reference
+    return flags | {"speculative_num_draft_tokens": MOST_DRAFTS, "max_running_requests": ROWS}
+
+
+def load_with(name, folder, **settings):
+    reference = DRAFTERS[name][1](folder / "target", folder / "own")
+    return load(folder / "target", **flags_for(name, folder), **settings), reference
 
 
 @pytest.mark.parametrize(
@@ -206,6 +211,8 @@ def folders(tmp_path_factory):
     edit_config(shutil.copytree(root / "eagle3", root / "variant"), spec_config={"norm_output": True})
     taps = {"eagle_aux_hidden_state_layer_ids": [0, 1, 2]}
     edit_config(shutil.copytree(root / "eagle3", root / "deep"), eagle_config=taps)
+    early_taps = {"eagle_aux_hidden_state_layer_ids": [0, 1, 1]}
+    edit_config(shutil.copytree(root / "eagle3", root / "early"), eagle_config=early_taps)
     (shutil.copytree(root / "eagle", root / "pickled") / "model.safetensors").rename(root / "pickled/pytorch_model.bin")
     (root / "target/tokenizer.json").write_text('{"model": {"vocab": {"a": 0, "b": 1}}}')
     (shutil.copytree(root / "target", root / "foreign") / "tokenizer.json").write_text('{"model": {"vocab": {"b": 0}}}')
@@ -220,8 +227,8 @@ def folders(tmp_path_factory):
         ("none", None, {"speculative_num_draft_tokens": 2}, "does nothing without --speculative-algorithm"),
         ("ngram", None, {"is_embedding": True}, "generates nothing"),
         ("ngram", None, {"max_running_requests": 1}, "--max-running-requests 2 or more"),
-        ("eagle", "eagle", {"pp_size": 2}, "only ngram works with a pipeline"),
-        ("eagle", "eagle", {"tp_size": 2}, "--tp-size 2 divides the pages"),
+        ("eagle", "eagle", {"pp_size": 2}, "last stage of --pp-size 2, which lacks the model's embedding"),
+        ("eagle", "early", {"pp_size": 2}, "lacks the model's layer 0 and embedding"),
         ("mtp", None, {}, "only DeepSeek V3"),
         ("mtp", None, {"model": "deepseek"}, "lack tensor 'model.layers.3."),
         ("draft", "wide", {}, r"\[2, 4, 16, 16\] do not fit"),

@@ -35,7 +35,7 @@ def test_four_stages_hold_four_parts_of_a_prompt_at_once(tmp_path):
         parts = itertools.count()
         return lambda: next(parts) == part and met.append(together.wait(30))
 
-    with thread_node(tmp_path, pp_size=4) as (model, groups):
+    with thread_node(tmp_path, pp_size=4) as (model, groups, _):
         groups[0].after_taking_over = meet_in_part(0)
         for rank in (1, 2, 3):
             groups[rank].before_handing_on = meet_in_part(rank)
@@ -46,7 +46,7 @@ def test_four_stages_hold_four_parts_of_a_prompt_at_once(tmp_path):
 
 def test_images_and_their_rotary_axes_reach_every_rank(tmp_path):
     reference = tiny_media_model("qwen3_vl", tmp_path)
-    with thread_node(tmp_path, tp_size=2, pp_size=2) as (model, _):
+    with thread_node(tmp_path, tp_size=2, pp_size=2) as (model, _, _):
         assert_serves(model, reference)
 
 

@@ -68,7 +68,7 @@ def joined_peers(settings):
 
 @contextlib.contextmanager
 def thread_node(folder, **flags):
-    """Yields rank 0's model, and each rank's groups."""
+    """Yields rank 0's model, each rank's groups, and the node's whole pages."""
     settings = Settings(model=str(folder), **(SMALL | flags))
     first, *others = everyone = joined_peers(settings)
 
@@ -88,8 +88,8 @@ def thread_node(folder, **flags):
     with ThreadPoolExecutor(len(others)) as threads:
         ranks = [threads.submit(run, peers) for peers in others]
         try:
-            model, _ = load_leader(settings, first, poisoned_pool, lambda: None, lambda _: None)
-            yield model, [peers.groups for peers in everyone]
+            model, spread = load_leader(settings, first, poisoned_pool, lambda: None, lambda _: None)
+            yield model, [peers.groups for peers in everyone], spread.pages
         finally:
             hang_up()
             for rank in ranks:
