@@ -12,6 +12,7 @@ from pathlib import Path
 
 import httpx
 import psutil
+from prometheus_client.parser import text_string_to_metric_families
 
 BATON = (sys.executable, "-P", "-m", "baton")
 READY_LINE = re.compile(r"Baton is ready at (\S+) \(gRPC at (\S+)\)")
@@ -57,6 +58,15 @@ class RunningCluster:
 
     def cluster(self):
         return http.get(f"{self.url}/cluster", timeout=30).raise_for_status().json()
+
+    def metric_families(self, kind):
+        """Of the live "nodes" or "routers". The dead are targets too, until their leases end."""
+        alive = {member["id"] for member in self.cluster()[kind]}
+        groups = [
+            group for group in http.get(f"{self.url}/metrics/targets").json() if group["labels"]["member"] in alive
+        ]
+        pages = [http.get(f"http://{group['targets'][0]}/metrics").text for group in groups]
+        return [family for page in pages for family in text_string_to_metric_families(page)]
 
     def nodes(self, role=None):
         return [node for node in self.cluster()["nodes"] if role in (None, node["role"])]

@@ -8,7 +8,6 @@ from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
-from prometheus_client.parser import text_string_to_metric_families
 
 from tests.bootstrap.relay import Relay, flip_a_bit
 from tests.cluster.etcd_server import free_ports
@@ -56,10 +55,7 @@ class Streams:
 
 
 def router_metric(cluster, name):
-    groups = http.get(f"{cluster.url}/metrics/targets").json()
-    targets = [group["targets"][0] for group in groups if group["labels"]["role"] == "router"]
-    pages = [http.get(f"http://{target}/metrics").text for target in targets]
-    families = [family for page in pages for family in text_string_to_metric_families(page)]
+    families = cluster.metric_families("routers")
     return sum(sample.value for family in families for sample in family.samples if sample.name == name)
 
 

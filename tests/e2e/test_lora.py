@@ -9,7 +9,6 @@ import peft
 import pytest
 import torch
 import transformers
-from prometheus_client.parser import text_string_to_metric_families
 
 from tests.e2e.calls import body, exact, generate, generate_all, idle_nodes, logprobs, post, total
 from tests.e2e.rollouts import (
@@ -69,9 +68,8 @@ def listed(cluster):
 
 def paged_in(cluster):
     """Summed over the nodes."""
-    targets = [target for group in http.get(f"{cluster.url}/metrics/targets").json() for target in group["targets"]]
-    pages = [text_string_to_metric_families(http.get(f"http://{target}/metrics").text) for target in targets]
-    return sum(each.samples[0].value for page in pages for each in page if each.name == "baton_node_adapters_paged_in")
+    families = cluster.metric_families("nodes")
+    return sum(each.samples[0].value for each in families if each.name == "baton_node_adapters_paged_in")
 
 
 @pytest.fixture(scope="module")

@@ -7,7 +7,6 @@ from array import array
 from collections import Counter
 
 import pytest
-from prometheus_client.parser import text_string_to_metric_families
 
 from baton.cluster.page_keys import extend_keys
 from tests.e2e.calls import ADMIN_KEY, LLAMA_8B_SHAPE, body, exact, generate, http, idle_nodes
@@ -21,13 +20,11 @@ ON_GPU = ["--load-format=dummy", '--json-model-override-args={"num_hidden_layers
 
 def cache_metrics(cluster):
     """Sums over the nodes, by (name, tier) or (name, tier, cause)."""
-    totals, alive = Counter(), {node["id"] for node in cluster.nodes()}  # the dead are targets until their leases end
-    for group in http.get(f"{cluster.url}/metrics/targets").json():
-        for target in group["targets"] if group["labels"]["member"] in alive else ():
-            for family in text_string_to_metric_families(http.get(f"http://{target}/metrics").text):
-                for name, labels, value, *_ in family.samples if family.name.startswith("baton_node_cache_") else ():
-                    key = name.removeprefix("baton_node_cache_"), labels["tier"], labels.get("cause")
-                    totals[tuple(filter(None, key))] += value
+    totals = Counter()
+    for family in cluster.metric_families("nodes"):
+        for name, labels, value, *_ in family.samples if family.name.startswith("baton_node_cache_") else ():
+            key = name.removeprefix("baton_node_cache_"), labels["tier"], labels.get("cause")
+            totals[tuple(filter(None, key))] += value
     return totals
 
 
