@@ -43,8 +43,8 @@ class ChangeMaker:
     ) -> None:
         # By the change's name and "made" or "failed".
         # The series start at zero, so that a rate sees the first call.
-        calls = (field for field in ChangeModelRequest.DESCRIPTOR.oneofs_by_name["change"].fields if field.message_type)
-        self.counts = {(call.name, outcome): 0 for call in calls for outcome in ("made", "failed")}
+        kinds = (field for field in ChangeModelRequest.DESCRIPTOR.oneofs_by_name["change"].fields if field.message_type)
+        self.counts = {(kind.name, outcome): 0 for kind in kinds for outcome in ("made", "failed")}
         self._router_id = router_id
         self._dispatcher = dispatcher
         self._fleet = dispatcher.fleet
