@@ -2,9 +2,9 @@
 
 import copy
 
-import torch
 import transformers
 
+from tests.models.mixtures import seeded_model
 from tests.models.tiny import SHAPE
 
 YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 32.0, "original_max_position_embeddings": 64}
@@ -47,14 +47,6 @@ def tiny_deepseek(variant, folder, seed=0, **overrides):
     """Saves a seeded float32 model into `folder`, with no tokenizer, and returns it."""
     version, own = copy.deepcopy(VARIANTS[variant])
     config = transformers.AutoConfig.for_model(f"deepseek_{version}", **(SHAPE | LATENT | own | overrides))
-    with torch.random.fork_rng(devices=[]):
-        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32).eval().requires_grad_(False)
-    generator = torch.Generator().manual_seed(seed)
-    for name, tensor in model.state_dict().items():
-        noise = torch.randn(tensor.shape, generator=generator)
-        if tensor.ndim == 1:
-            tensor.copy_(0.2 * noise + name.endswith("norm.weight"))
-        else:
-            tensor.copy_((3 if "embed_tokens" in name or "lm_head" in name else 1) * noise / noise.shape[-1] ** 0.5)
+    model = seeded_model(config, seed)
     model.save_pretrained(folder)
     return model

@@ -18,9 +18,7 @@ MIXTURES = {
 }
 
 
-def tiny_mixture(family, folder, seed=0, stacked=False, **overrides):
-    """Saves a seeded float32 model into `folder` and returns it. Unless `stacked`, as published ones are stored."""
-    config = transformers.AutoConfig.for_model(family, **(SHAPE | MIXTURES[family] | overrides))
+def seeded_model(config, seed):
     with torch.random.fork_rng(devices=[]):
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32).eval().requires_grad_(False)
     generator = torch.Generator().manual_seed(seed)
@@ -30,6 +28,13 @@ def tiny_mixture(family, folder, seed=0, stacked=False, **overrides):
             tensor.copy_(0.2 * noise + name.endswith("norm.weight"))
         else:
             tensor.copy_((3 if "embed_tokens" in name or "lm_head" in name else 1) * noise / noise.shape[-1] ** 0.5)
+    return model
+
+
+def tiny_mixture(family, folder, seed=0, stacked=False, **overrides):
+    """Saves a seeded float32 model into `folder` and returns it. Unless `stacked`, as published ones are stored."""
+    config = transformers.AutoConfig.for_model(family, **(SHAPE | MIXTURES[family] | overrides))
+    model = seeded_model(config, seed)
     model.save_pretrained(folder, save_original_format=not stacked)
     return model
 
