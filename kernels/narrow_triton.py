@@ -143,8 +143,9 @@ def _widen(
         tl.store(out + outputs * IN + at + words, wide, (outputs < OUT) & (at + words < IN))
 
 
-def choose_tile(rows: int, outputs: int, exact: bool) -> Tile:
-    if rows <= 8:
+def choose_tile(rows: int, of_bytes: bool, exact: bool) -> Tile:
+    # Triton permutes the inputs of a small tile that was loaded as bytes, which changes the order of its sum.
+    if rows <= 8 and not (exact and of_bytes):
         return Tile(8, 32, 1, 2, 4) if exact else Tile(8, 16, 4, 4, 3)
     return Tile(32 if rows <= 32 else 64, 64, 1, 4, 3)
 
@@ -157,7 +158,7 @@ def _sizes(weight: Packed) -> tuple[int, ...]:
 def linear(x: Tensor, weight: Packed, bias: Tensor | None, exact: bool) -> Tensor:
     """x is contiguous, and its rows fit the largest of `TILE_ROWS`."""
     out = x.new_empty(len(x), len(weight.values))
-    tile, early = choose_tile(len(x), len(weight.values), exact), launches_early(x)
+    tile, early = choose_tile(len(x), weight.planes == 1, exact), launches_early(x)
     _narrow_linear[(triton.cdiv(len(weight.values), tile.strip),)](
         x, weight.values, weight.scales, bias, out, len(x), *_sizes(weight), tile.rows, tile.strip, tile.splits,
         AHEAD_LINES, early, launch_pdl=early, num_warps=tile.warps, num_stages=tile.stages,

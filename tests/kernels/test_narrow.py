@@ -61,11 +61,13 @@ def test_on_a_gpu_exact_rows_ignore_their_batch(kind):
 
 
 def launch_all():
-    for kind, rows in (("int4", 1), ("int4", 64), ("int8", 32), ("fp8", 1)):
+    for kind, rows, exact in (("int8", 1, True), ("int4", 1, False), ("int4", 64, False), ("fp8", 1, False)):
         packed = narrow_triton.pack(narrow(kind, 64, 4096), torch.bfloat16)
-        narrow_triton.linear(torch.empty(rows, 4096, dtype=torch.bfloat16), packed, None, exact=False)
+        narrow_triton.linear(torch.empty(rows, 4096, dtype=torch.bfloat16), packed, None, exact)
     narrow_triton.widen(packed, torch.bfloat16)
 
 
 def test_the_kernels_compile_for_an_h100_and_spill_nothing():
-    assert [kernel.stack_bytes for kernel in compile_for_sm90(launch_all)] == [0] * 5
+    kernels = compile_for_sm90(launch_all)
+    assert [kernel.stack_bytes for kernel in kernels] == [0] * 5
+    assert "wgmma" in kernels[0].ptx  # only that instruction takes bytes in the order in which cuBLAS sums them
