@@ -16,7 +16,7 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from baton.kernels.experts import ExpertWeights, Routing, Shared
 from baton.kernels.experts_choice_triton import choose, routing_constants, weigh
-from baton.kernels.linear_triton import LINE, launches_early
+from baton.kernels.linear_triton import launches_early
 from baton.kernels.norm_triton import normed_row
 
 
@@ -30,8 +30,6 @@ class RowTiles(NamedTuple):
     down_warps: int = 1
     # With no more, an H100 holds the programs for 2,048 outputs all at once.
     down_registers: int = 128
-    # The inputs of each down row that are fetched while the gates still run.
-    down_ahead: int = 2048
 
 
 @triton.jit
@@ -110,7 +108,7 @@ def _expert_row_downs(
     gated: tl.tensor, logits: tl.tensor, bias: tl.tensor | None, slots: tl.tensor, values: tl.tensor,
     scales: tl.tensor | None, shared: tl.tensor | None, base: tl.tensor | None, out: tl.tensor, counts: tl.tensor,
     SHARED: tl.constexpr, FIRST: tl.constexpr, HELD: tl.constexpr, HIDDEN: tl.constexpr, WIDTH: tl.constexpr,
-    GROUP: tl.constexpr, PLACES: tl.constexpr, STEP: tl.constexpr, AHEAD: tl.constexpr, EARLY: tl.constexpr,
+    GROUP: tl.constexpr, PLACES: tl.constexpr, STEP: tl.constexpr, EARLY: tl.constexpr,
     NORMALISE: tl.constexpr, SCALE: tl.constexpr,
     EXPERTS: tl.constexpr, EXPERTS_BLOCK: tl.constexpr, CHOSEN: tl.constexpr, GROUPS: tl.constexpr,
     CHOSEN_GROUPS: tl.constexpr,
@@ -130,11 +128,6 @@ def _expert_row_downs(
         weights = tl.where(is_shared[:, None], shared + (output * SHARED + place - CHOSEN)[:, None] * WIDTH, weights)
         wanted |= is_shared
     tile = tl.load(weights + inner, wanted[:, None] & (inner < WIDTH), 0.0, eviction_policy="evict_first")
-    if EARLY and AHEAD > 0 and WIDTH > STEP:
-        lines = weights + tl.minimum(STEP + tl.arange(0, AHEAD // LINE) * LINE, WIDTH - 1)[None, :]
-        flags = tl.broadcast_to(wanted[:, None], lines.shape).to(tl.int32)
-        fetch: tl.constexpr = "{ .reg .pred p; setp.ne.s32 p, $2, 0; @p prefetch.global.L2 [$1]; }"
-        tl.inline_asm_elementwise(fetch, "=r,l,r", [lines, flags], tl.int32, is_pure=False, pack=1)
     gates = tl.sum(tl.where(is_at, weigh(own_logits, places, EXPERTS, bias is not None, NORMALISE, SCALE), 0.0), 1)
     gates = tl.where(is_shared, 1.0, gates)
     if scales is not None and GROUP == 0:
@@ -186,7 +179,7 @@ def mix_row(
     _expert_row_downs[(hidden,)](
         gated, logits, weights.bias, slots, weights.down.values, weights.down.scales, shared_down, base, out, counts,
         extra, weights.held.start, held, hidden, width, down_group, places, tiles.down_tile // places,
-        min(tiles.down_ahead, max(LINE.value, triton.next_power_of_2(width))), early, routing.normalise, routing.scale,
+        early, routing.normalise, routing.scale,
         **constants, launch_pdl=early, num_warps=tiles.down_warps, num_stages=1, maxnreg=tiles.down_registers,
     )  # fmt: skip
     return out, total
