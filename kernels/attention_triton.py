@@ -17,7 +17,7 @@ from triton.language.extra.cuda import gdc_wait
 
 from baton.kernels import attention_work
 from baton.kernels.attention_work import Geometry, GpuWork, Tile
-from baton.kernels.linear_triton import launches_early
+from baton.kernels.linear_triton import INTERPRETED, launches_early
 
 HEADER_WORDS = tl.constexpr(attention_work.HEADER_WORDS)
 SPLIT_WORDS = tl.constexpr(attention_work.SPLIT_WORDS)
@@ -43,6 +43,15 @@ def _fold(
     new_peak = tl.maximum(peak, next_peak)
     old, new = tl.exp2(peak - new_peak), tl.exp2(next_peak - new_peak)
     return new_peak, tl.fma(next_total, new, total * old), tl.fma(next_acc, new[:, None], acc * old[:, None])
+
+
+@triton.jit
+def _load_tile(pointers: tl.tensor, written: tl.tensor, dtype: tl.constexpr, EXACT: tl.constexpr) -> tl.tensor:
+    tile = tl.load(pointers, written, 0.0).to(dtype)
+    if EXACT and pointers.dtype.element_ty.is_fp8() and dtype.primitive_bitwidth == 16 and not INTERPRETED:
+        # Triton permutes the terms of a small product if it can trace them to bytes, and so sums in another order.
+        tile = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [tile], dtype, is_pure=False, pack=2)
+    return tile
 
 
 @triton.jit
@@ -73,8 +82,8 @@ def _attend_keys(
         pages = tl.load(table + (keys + KEYS).to(tl.uint32) // PAGE, keys + KEYS < end, 0)
         pointers = cache + offsets[:, None] + dims[None, :]
         written = (keys < end)[:, None] & (dims < HEAD_DIM)[None, :]
-        k = tl.load(pointers, written, 0.0).to(q.dtype)
-        v = tl.load(pointers + KV_HEADS * PAGE * HEAD_DIM, written, 0.0).to(q.dtype)
+        k = _load_tile(pointers, written, q.dtype, EXACT)
+        v = _load_tile(pointers + KV_HEADS * PAGE * HEAD_DIM, written, q.dtype, EXACT)
         if EXACT and PREFILL:  # noqa: SIM102
             if first == segment_end:
                 done_peak, done_total, done_acc = _fold(done_peak, done_total, done_acc, peak, tl.max(totals, 1), acc)
@@ -168,8 +177,6 @@ def _decode_kernel(
     KEYS: tl.constexpr, DIMS: tl.constexpr, EXACT: tl.constexpr, FOLD_QUERIES: tl.constexpr, EARLY: tl.constexpr,
 ) -> None:  # fmt: skip
     """Programs stride over the splits, so any grid serves any batch. A row's last split to finish folds them all."""
-    if EARLY:
-        gdc_wait()
     heads, dims = tl.arange(0, QUERIES), tl.arange(0, DIMS)
     for item in range(tl.program_id(0), tl.load(words) * KV_HEADS, tl.num_programs(0)):
         kv_head = item % KV_HEADS
@@ -183,6 +190,8 @@ def _decode_kernel(
                 tiles = tl.cdiv(position + 1 - start, KEYS)
                 first_key, end = start + tiles * index // count * KEYS, start + tiles * (index + 1) // count * KEYS
         start = tl.maximum(start, first_key)
+        if EARLY:  # no kernel writes the plan
+            gdc_wait()
         q_heads = q_ptr + row * q_stride + (kv_head * GROUP + heads)[:, None] * HEAD_DIM
         q = tl.load(q_heads + dims[None, :], (heads < GROUP)[:, None] & (dims < HEAD_DIM)[None, :], 0.0)
         peak, total, acc = _attend_keys(
@@ -203,6 +212,8 @@ def _decode_kernel(
                 tl.store(arrived, 0)  # ready for the next layer
                 folded = _fold_partials(sums, stats, first_partial, count, GROUP, FOLD_QUERIES, DIMS, KV_HEADS)
                 _store_heads(out_heads, folded[0], folded[1], GROUP, HEAD_DIM)
+    if EARLY:  # or an idle grid would end, and release the next kernel, before the last one has
+        gdc_wait()
 
 
 def attend(

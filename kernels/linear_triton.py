@@ -18,6 +18,8 @@ NARROW_OUTPUTS = 4096
 # The inputs of each weight row that are fetched while the kernel before still runs, and those in a cache line.
 AHEAD = tl.constexpr(512)
 LINE = tl.constexpr(64)
+# The interpreter runs no assembly.
+INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 
 
 class Tile(NamedTuple):

@@ -115,6 +115,13 @@ def test_exact_rows_on_the_gpu_ignore_batch_and_chunking(shape, window):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("shape", [(32, 8, 128), (9, 3, 64), (4, 1, 256)], ids=str)
+def test_exact_rows_on_the_gpu_ignore_chunking_with_an_fp8_cache(shape):
+    sequences = Sequences("cuda", [3000, 100], *shape, dtype=torch.bfloat16, exact=True, fp8_cache=True)
+    assert_any_cut_gives_the_same_bits(sequences, 0, 3000, rounds=100, window=None)
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize("exact", [False, True])
 def test_the_8b_shape_matches_the_reference_up_to_128k(exact):
     lengths = [131072, 8192, *range(1, 4000, 31)]

@@ -101,6 +101,14 @@ def test_exact_rows_do_not_depend_on_their_chunk_or_batch(path):
             assert torch.equal(case.attend([(0, position, position + 1)])[0], chunk[position - start])
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("fp8_cache", [False, True])
+def test_on_a_gpu_every_exact_row_of_a_chunk_is_that_of_a_decode_step(fp8_cache):
+    case = filled("cuda", [1100], exact=True, fp8_cache=fp8_cache)
+    chunk = case.attend([(0, 900, 1100)])
+    assert torch.equal(torch.cat([case.attend([(0, start, start + 1)]) for start in range(900, 1100)]), chunk)
+
+
 @pytest.mark.parametrize("path", PATHS)
 def test_an_fp8_cache_stays_near(path):
     case, step = filled(path, [80, 20], fp8_cache=True), [(0, 79, 80), (1, 14, 20)]
