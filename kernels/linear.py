@@ -43,6 +43,7 @@ class Linear:
         self.out_features, self.in_features = weight.shape
         self._bias = bias
         self._dtype = weight.dtype
+        self._exact = exact
         self._triton_rows = 0
         self._weight: torch.Tensor | PackedWeight = weight.contiguous()
         if weight.is_cpu and weight.dtype == torch.float32:
@@ -55,7 +56,7 @@ class Linear:
 
             sizes = linear_triton.tile_rows(weight)
             self._triton_rows = max(sizes)
-            for rows in sizes:  # so that no request waits for a compile
+            for rows in (1, *sizes):  # so that no request waits for a compile
                 self(weight.new_zeros(rows, self.in_features))
         if exact:
             _require_exact_dtype(weight.device, weight.dtype)
@@ -81,8 +82,10 @@ class Linear:
         if not isinstance(self._weight, torch.Tensor):
             return self._weight.multiply(x)
         if 0 < len(x) <= self._triton_rows:
-            from baton.kernels import linear_triton
+            from baton.kernels import linear_triton, split_linear_triton
 
+            if not self._exact and split_linear_triton.is_faster(len(x), self._weight):
+                return split_linear_triton.linear(x.contiguous(), self._weight, self._bias)
             return linear_triton.linear(x.contiguous(), self._weight, self._bias)
         return linear(x, self._weight, self._bias)
 

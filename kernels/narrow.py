@@ -84,9 +84,11 @@ class NarrowLinear:
         if self._panels:
             out = self._panels.multiply(x.float())
             return (out if self._bias is None else out.add_(self._bias)).to(self._dtype)
-        from baton.kernels import narrow_triton
+        from baton.kernels import narrow_triton, split_linear_triton
 
         assert self._packed
+        if not self._exact and split_linear_triton.is_faster(len(x), self._packed.values):
+            return split_linear_triton.linear(x.contiguous(), self._packed, self._bias)
         if 0 < len(x) <= max(narrow_triton.TILE_ROWS):
             return narrow_triton.linear(x.contiguous(), self._packed, self._bias, self._exact)
         return linear(x, self[:], self._bias)

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from baton.kernels import linear_triton
+from baton.kernels import linear_triton, split_linear_triton
 from baton.kernels.linear import Linear, prepare_exact
 from tests.kernels.paths import device_of, threads
 from tests.kernels.sm90 import compile_for_sm90
@@ -35,8 +35,9 @@ def exact_gpu():
 @pytest.mark.parametrize("biased", [False, True])
 @pytest.mark.parametrize("dtype", TOLERANCE)
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def test_a_layer_matches_the_reference(device, dtype, biased):
-    x, weight, bias = random_layer(75, 300, biased, dtype, device)
+@pytest.mark.parametrize("inputs", [300, 1096])
+def test_a_layer_matches_the_reference(device, dtype, biased, inputs):
+    x, weight, bias = random_layer(75, inputs, biased, dtype, device)
     layer = Linear(weight, bias)
     for part in (x[:0], x[:1], x[:32:2], x[:20], x[:50], x):
         assert_right(layer(part), part, weight, bias)
@@ -49,6 +50,13 @@ def test_a_layer_matches_the_reference(device, dtype, biased):
 def test_the_triton_kernel_matches_the_reference(outputs, inputs, rows, biased):
     layer = random_layer(outputs, inputs, biased, torch.float16, device_of("interpreter"), rows)
     assert_right(linear_triton.linear(*layer), *layer)
+
+
+@pytest.mark.parametrize(("outputs", "inputs", "rows", "biased"), [(20, 1096, 1, True), (16, 40, 8, False)])
+def test_warps_that_split_the_inputs_match_the_reference(outputs, inputs, rows, biased):
+    x, weight, bias = random_layer(outputs, inputs, biased, torch.float16, device_of("interpreter"), rows)
+    assert split_linear_triton.is_faster(rows, weight) and not split_linear_triton.is_faster(rows, weight[:, 1:])
+    assert_right(split_linear_triton.linear(x, weight, bias), x, weight, bias)
 
 
 @pytest.mark.parametrize(("outputs", "inputs"), [(960, 576), (576, 1536), (75, 100)])
