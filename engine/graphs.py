@@ -4,6 +4,7 @@ from array import array
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from typing import Any
 
 import torch
 
@@ -16,6 +17,8 @@ from baton.kernels.batch import Batch, BatchBuilder
 MOST_MIXED_ROWS = 1024
 # cuBLAS takes about as long for a part of this many rows as for all of them, and sometimes longer.
 MIXED_ROW_MULTIPLE = 128
+# An idle GPU starts a graph only once all of it has been launched. So a step's first layers are a graph of their own.
+OPENING_LAYERS = 2
 
 
 def bucket_sizes(max_rows: int) -> list[int]:
@@ -33,7 +36,8 @@ def mixed_bucket_sizes(max_tokens: int) -> list[int]:
 
 
 class StepGraphs:
-    """`forward` maps a batch, whose `extra` starts with its token ids, to hidden states.
+    """`forward` maps a batch, whose `extra` starts with its token ids, to hidden states. If `layered`, it also
+    takes `stored`, as `Stepper.hidden` does.
 
     Decode steps, in which every row samples, have graphs of their own that launch no prefill kernel. The output head
     stays outside the graphs. It is one launch, and each graph would keep its own rows of logits. Steps with
@@ -42,11 +46,12 @@ class StepGraphs:
 
     def __init__(
         self,
-        forward: Callable[[Batch], torch.Tensor],
+        forward: Callable[..., torch.Tensor],
         builder: BatchBuilder,
         max_rows: int,
         max_tokens: int,
         adapters: Adapters | None = None,
+        layered: bool = False,
     ) -> None:
         self._builder = builder
         self._adapters = adapters
@@ -54,7 +59,7 @@ class StepGraphs:
             False: bucket_sizes(max_rows),
             True: mixed_bucket_sizes(max_tokens) if builder.graph_tokens else [],
         }
-        self._graphs: dict[tuple[int, bool, bool], tuple[torch.cuda.CUDAGraph, torch.Tensor]] = {}
+        self._graphs: dict[tuple[int, bool, bool], tuple[list[torch.cuda.CUDAGraph], torch.Tensor]] = {}
         kinds = (False, True) if adapters else (False,)
         buckets = [(size, mixed, kind) for mixed, sizes in self._sizes.items() for size in sizes for kind in kinds]
         memory_pool, stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
@@ -66,13 +71,8 @@ class StepGraphs:
                 if adapters and adapted:
                     batch = replace(batch, lora=adapters.prepare([], size).work)
                 forward(batch)  # kernels cannot be compiled, nor cuBLAS set up, during a capture
-                graph = torch.cuda.CUDAGraph()
-                # torch.cuda.graph() would synchronise and empty the allocator's cache for every size.
-                graph.capture_begin(pool=memory_pool, capture_error_mode="thread_local")
-                try:
-                    self._graphs[size, mixed, adapted] = graph, forward(batch)
-                finally:
-                    graph.capture_end()
+                # A step of one row has no drafts, so it is always launched while the step before still runs.
+                self._graphs[size, mixed, adapted] = _capture(forward, batch, memory_pool, layered and size > 1)
         stream.synchronize()
 
     def covers(self, plan: Plan) -> bool:
@@ -92,8 +92,9 @@ class StepGraphs:
         batch = self._padded(plan.spans, plan.token_ids, rows, size, plan.mixed)  # fills the buffer that graphs read
         if self._adapters and plan.adapted:
             self._adapters.prepare(plan.spans, size).page_in()
-        graph, hidden = self._graphs[size, plan.mixed, plan.adapted]
-        graph.replay()
+        parts, hidden = self._graphs[size, plan.mixed, plan.adapted]
+        for graph in parts:
+            graph.replay()
         if every_row or not plan.mixed:
             return hidden[: len(plan.token_ids)]
         return hidden.index_select(0, batch.extra[size : size + len(rows)])
@@ -105,3 +106,24 @@ class StepGraphs:
         extra[: len(token_ids)] = token_ids
         extra[size : size + len(rows)] = rows
         return self._builder.build(spans, extra, pad_to=size, mixed=mixed)
+
+
+def _capture(
+    forward: Callable[..., torch.Tensor], batch: Batch, memory_pool: Any, with_opening: bool
+) -> tuple[list[torch.cuda.CUDAGraph], torch.Tensor]:
+    """torch.cuda.graph() would synchronise and empty the allocator's cache for every size."""
+    parts = [torch.cuda.CUDAGraph()]
+    options = {"pool": memory_pool, "capture_error_mode": "thread_local"}
+
+    def stored(layers: int) -> None:
+        if layers == OPENING_LAYERS:
+            parts[-1].capture_end()
+            parts.append(torch.cuda.CUDAGraph())
+            parts[-1].capture_begin(**options)
+
+    parts[0].capture_begin(**options)
+    try:
+        return parts, forward(batch, stored=stored) if with_opening else forward(batch)
+    finally:
+        if torch.cuda.is_current_stream_capturing():  # unless the fault came between two parts
+            parts[-1].capture_end()

@@ -215,7 +215,9 @@ class GpuRunner:
         with torch.inference_mode():
             if stepper.axes:
                 stepper.axes.write([])  # an earlier step's shifts would take the padding's places below 0
-            self._graphs = StepGraphs(stepper.hidden, stepper.builder, stepper.max_rows, max_tokens, stepper.adapters)
+            self._graphs = StepGraphs(
+                stepper.hidden, stepper.builder, stepper.max_rows, max_tokens, stepper.adapters, layered=True
+            )
             if stepper.shadow:
                 stepper.shadow.capture_graphs()
         torch.cuda.empty_cache()  # what the capture's stream cached is of no use to this one

@@ -7,6 +7,7 @@ along its tokens into *blocks*. The kernels read both, and the page tables, from
 """
 
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -36,6 +37,7 @@ MOST_WAVES = 4
 PROGRAMS_PER_PROCESSOR = 32
 # A graph launches a block for the ragged end of each chunk that it may hold, and even an idle block takes time.
 MOST_PADDED_CHUNKS = 16
+KEPT_LAYOUTS = 8
 
 HOPPER_SHARED_BYTES = 227 * 1024
 
@@ -152,6 +154,8 @@ class WorkPlanner:
         self._wave_splits = max(1, processors // geometry.kv_heads)
         self._resident_splits = max(1, RESIDENT_WAVES * processors // geometry.kv_heads)
         self._most_programs = processors * PROGRAMS_PER_PROCESSOR
+        # Rows are cut anew only when one reaches a new tile. The GPU waits for this plan if a step has drafts.
+        self._layout = lru_cache(KEPT_LAYOUTS)(self._lay_out)
 
     def most_words(self, rows: int, tokens: int) -> int:
         """Bounds a padded batch's arrivals and words, apart from its page tables."""
@@ -206,14 +210,23 @@ class WorkPlanner:
         owner, index = ranks(-(-ends // tokens))
         return owner, index, index * tokens[owner], (index + 1) * tokens[owner]
 
-    def _splits(self, spans: Spans, chosen: Ints) -> Ints:
-        ends = spans.ends[chosen]
+    def _lay_out(self, tiles: bytes) -> tuple[Ints, Ints]:
+        """For rows of so many whole tiles, in int32: each split's row, and its words apart from that row's own."""
+        ends = np.frombuffer(tiles, np.int32) * self._split_tile.keys
         owner, index, first, end = self._cut(ends)
-        span, end = chosen[owner], np.minimum(end, ends[owner])
-        places = spans.first_rows[span], spans.starts[span], spans.table_starts[span]
-        columns = (*places, index, np.bincount(owner)[owner], owner, first, end, np.arange(len(owner)) - index)
-        # Longest first, so that short work fills the tail.
-        return np.stack(columns, axis=1, dtype=np.int32)[np.argsort(first - end, kind="stable")]
+        end, first_partial = np.minimum(end, ends[owner]), np.arange(len(owner)) - index
+        blanks = np.zeros((3, len(owner)), np.int32)
+        columns = (*blanks, index, np.bincount(owner)[owner], owner, first, end, first_partial)
+        order = np.argsort(first - end, kind="stable")  # longest first, so that short work fills the tail
+        return owner[order], np.stack(columns, axis=1, dtype=np.int32)[order]
+
+    def _splits(self, spans: Spans, chosen: Ints) -> Ints:
+        tiles = spans.starts[chosen] // self._split_tile.keys + 1
+        owner, layout = self._layout(tiles.astype(np.int32, copy=False).tobytes())
+        span, splits = chosen[owner], layout.copy()
+        splits[:, 0], splits[:, 1], splits[:, 2] = spans.first_rows[span], spans.starts[span], spans.table_starts[span]
+        splits[:, 7] = np.minimum(layout[:, 7], spans.ends[span])
+        return splits
 
     def _blocks(self, spans: Spans, chosen: Ints) -> Ints:
         if not len(chosen):
