@@ -26,7 +26,6 @@ FIRST_SEGMENT_TOKENS = tl.constexpr(attention_work.FIRST_SEGMENT_TOKENS)
 SEGMENT_GROWTH = tl.constexpr(attention_work.SEGMENT_GROWTH)
 # The peak of a softmax over no keys. Finite, because -inf minus -inf is NaN.
 NO_PEAK = tl.constexpr(-1e30)
-FOLD_UNROLL = tl.constexpr(4)
 
 
 @triton.jit
@@ -50,7 +49,7 @@ def _load_tile(pointers: tl.tensor, written: tl.tensor, dtype: tl.constexpr, EXA
     tile = tl.load(pointers, written, 0.0).to(dtype)
     if EXACT and pointers.dtype.element_ty.is_fp8() and dtype.primitive_bitwidth == 16 and not INTERPRETED:
         # Triton permutes the terms of a small product if it can trace them to bytes, and so sums in another order.
-        tile = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [tile], dtype, is_pure=False, pack=2)
+        tile = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [tile], tile.dtype, is_pure=False, pack=2)
     return tile
 
 
@@ -118,10 +117,46 @@ def next_segment(end: tl.tensor, tokens: tl.tensor) -> tuple[tl.tensor, ...]:
     return end + tokens, tokens
 
 
+@triton.jit
+def _hand_in(
+    sums: tl.tensor, stats: tl.tensor, place: tl.tensor, peak: tl.tensor, total: tl.tensor, acc: tl.tensor,
+    arrived: tl.tensor, count: tl.tensor, GROUP: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """Stores the first GROUP queries' partial result, and returns whether it is the last of `count`."""
+    heads, dims = tl.arange(0, acc.shape[0]), tl.arange(0, acc.shape[1])
+    at = place.to(tl.int64) * GROUP + heads
+    tl.store(stats + 2 * at, peak, heads < GROUP)
+    tl.store(stats + 2 * at + 1, total, heads < GROUP)
+    tl.store(sums + at[:, None] * acc.shape[1] + dims[None, :], acc, (heads < GROUP)[:, None])
+    tl.debug_barrier()  # one thread signals for the stores of all
+    is_last = tl.atomic_add(arrived, 1, sem="acq_rel") == count - 1
+    tl.store(arrived, 0, is_last)  # ready for the next layer
+    return is_last
+
+
+@triton.jit
+def _fold_partials(
+    sums: tl.tensor, stats: tl.tensor, first: tl.tensor, count: tl.tensor,
+    GROUP: tl.constexpr, QUERIES: tl.constexpr, DIMS: tl.constexpr, STRIDE: tl.constexpr, UNROLL: tl.constexpr,
+) -> tuple[tl.tensor, ...]:  # fmt: skip
+    heads, dims = tl.arange(0, QUERIES), tl.arange(0, DIMS)
+    peak, total, acc = _empty(QUERIES, DIMS)
+    for base in range(0, count, UNROLL):
+        for step in tl.static_range(UNROLL):
+            at = (first + (base + step) * STRIDE).to(tl.int64) * GROUP + heads
+            real = (heads < GROUP) & (base + step < count)
+            # Other processors wrote these, so the loads go past this one's L1.
+            next_peak = tl.load(stats + 2 * at, real, NO_PEAK, cache_modifier=".cg")
+            next_total = tl.load(stats + 2 * at + 1, real, 0.0, cache_modifier=".cg")
+            next_acc = tl.load(sums + at[:, None] * DIMS + dims[None, :], real[:, None], 0.0, cache_modifier=".cg")
+            peak, total, acc = _fold(peak, total, acc, next_peak, next_total, next_acc)
+    return tl.where(heads < GROUP, total, 1.0), acc
+
+
 @triton.jit(do_not_specialize=["window"])
 def _prefill_kernel(
-    q_ptr: tl.tensor, cache: tl.tensor, out: tl.tensor, words: tl.tensor,
-    q_stride: tl.tensor, window: tl.tensor, scale: tl.tensor,
+    q_ptr: tl.tensor, cache: tl.tensor, out: tl.tensor, words: tl.tensor, arrivals: tl.tensor, sums: tl.tensor,
+    stats: tl.tensor, q_stride: tl.tensor, window: tl.tensor, scale: tl.tensor,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, HEAD_DIM: tl.constexpr, PAGE: tl.constexpr, QUERIES: tl.constexpr,
     KEYS: tl.constexpr, DIMS: tl.constexpr, EXACT: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -137,30 +172,24 @@ def _prefill_kernel(
     real = (token < tokens)[:, None] & (dims < HEAD_DIM)[None, :]
     q = tl.load(q_ptr + rows * q_stride + columns, real, 0.0)
     start, end = tl.maximum(position + 1 - window, 0) // KEYS * KEYS, position + tokens
-    _, total, acc = _attend_keys(
-        q, tl.minimum(position + token, end - 1), cache + kv_head * (PAGE * HEAD_DIM), words + table,
-        start, end, end - window, position + 1, window, scale, KV_HEADS, HEAD_DIM, PAGE, KEYS, EXACT, True,
+    first_key, last_key, count = start, end, 1
+    if not EXACT:
+        part, count, tiles = tl.load(block + 4), tl.load(block + 5), tl.cdiv(end - start, KEYS)
+        first_key = start + tiles * part // count * KEYS
+        last_key = tl.minimum(start + tiles * (part + 1) // count * KEYS, end)
+    peak, total, acc = _attend_keys(
+        q, tl.minimum(position + token, end - 1), cache + kv_head * (PAGE * HEAD_DIM), words + table, first_key,
+        last_key, end - window, position + 1, window, scale, KV_HEADS, HEAD_DIM, PAGE, KEYS, EXACT, True,
     )  # fmt: skip
-    tl.store(out + rows * (KV_HEADS * GROUP * HEAD_DIM) + columns, acc * (1 / total)[:, None], real)
-
-
-@triton.jit
-def _fold_partials(
-    sums: tl.tensor, stats: tl.tensor, first: tl.tensor, count: tl.tensor,
-    GROUP: tl.constexpr, QUERIES: tl.constexpr, DIMS: tl.constexpr, STRIDE: tl.constexpr,
-) -> tuple[tl.tensor, ...]:  # fmt: skip
-    heads, dims = tl.arange(0, QUERIES), tl.arange(0, DIMS)
-    peak, total, acc = _empty(QUERIES, DIMS)
-    for base in range(0, count, FOLD_UNROLL):
-        for step in tl.static_range(FOLD_UNROLL):
-            at = (first + (base + step) * STRIDE).to(tl.int64) * GROUP + heads
-            real = (heads < GROUP) & (base + step < count)
-            # Other processors wrote these, so the loads go past this one's L1.
-            next_peak = tl.load(stats + 2 * at, real, NO_PEAK, cache_modifier=".cg")
-            next_total = tl.load(stats + 2 * at + 1, real, 0.0, cache_modifier=".cg")
-            next_acc = tl.load(sums + at[:, None] * DIMS + dims[None, :], real[:, None], 0.0, cache_modifier=".cg")
-            peak, total, acc = _fold(peak, total, acc, next_peak, next_total, next_acc)
-    return tl.where(heads < GROUP, total, 1.0), acc
+    out += rows * (KV_HEADS * GROUP * HEAD_DIM) + columns
+    if EXACT or count == 1:
+        tl.store(out, acc * (1 / total)[:, None], real)
+    else:
+        part = tl.load(block + 4, volatile=True)  # again, since the loop has no register to keep it in
+        arrived, first = arrivals + tl.load(block + 6) * KV_HEADS + kv_head, tl.load(block + 7) * KV_HEADS + kv_head
+        if _hand_in(sums, stats, first + part * KV_HEADS, peak, total, acc, arrived, count, QUERIES):
+            folded = _fold_partials(sums, stats, first, count, QUERIES, QUERIES, DIMS, KV_HEADS, 1)
+            tl.store(out, folded[1] * (1 / folded[0])[:, None], real)
 
 
 @triton.jit
@@ -202,15 +231,9 @@ def _decode_kernel(
         if count == 1:
             _store_heads(out_heads, total, acc, GROUP, HEAD_DIM)
         else:
-            at = (first_partial + index * KV_HEADS).to(tl.int64) * GROUP + heads
-            tl.store(stats + 2 * at, peak, heads < GROUP)
-            tl.store(stats + 2 * at + 1, total, heads < GROUP)
-            tl.store(sums + at[:, None] * DIMS + dims[None, :], acc, (heads < GROUP)[:, None])
-            tl.debug_barrier()  # one thread signals for the stores of all
-            arrived = arrivals + counter * KV_HEADS + kv_head
-            if tl.atomic_add(arrived, 1, sem="acq_rel") == count - 1:
-                tl.store(arrived, 0)  # ready for the next layer
-                folded = _fold_partials(sums, stats, first_partial, count, GROUP, FOLD_QUERIES, DIMS, KV_HEADS)
+            place, arrived = first_partial + index * KV_HEADS, arrivals + counter * KV_HEADS + kv_head
+            if _hand_in(sums, stats, place, peak, total, acc, arrived, count, GROUP):
+                folded = _fold_partials(sums, stats, first_partial, count, GROUP, FOLD_QUERIES, DIMS, KV_HEADS, 4)
                 _store_heads(out_heads, folded[0], folded[1], GROUP, HEAD_DIM)
     if EARLY:  # or an idle grid would end, and release the next kernel, before the last one has
         gdc_wait()
@@ -240,16 +263,18 @@ def attend(
             "enable_fp_fusion": False,
         }
 
+    def workspace(queries: int) -> list[torch.Tensor]:
+        return [work.arrivals, *(q.new_empty(queries, width, dtype=torch.float32) for width in (dims, 2))]
+
     if plan.blocks:
+        partials = workspace(plan.block_partials * geometry.kv_heads * plan.block_tile.queries)
         _prefill_kernel[(plan.blocks * geometry.kv_heads,)](
-            q, cache, out, work.words, *scalars, **options(plan.block_tile)
+            q, cache, out, work.words, *partials, *scalars, **options(plan.block_tile)
         )
     if plan.split_programs:
-        sums = torch.empty(plan.partials, geometry.heads, dims, dtype=torch.float32, device=q.device)
-        stats = torch.empty(plan.partials, geometry.heads, 2, dtype=torch.float32, device=q.device)
         early = launches_early(q)
         _decode_kernel[(plan.split_programs,)](
-            q, cache, out, work.words, work.arrivals, sums, stats, *scalars,
+            q, cache, out, work.words, *workspace(plan.partials * geometry.heads), *scalars,
             EARLY=early, launch_pdl=early, FOLD_QUERIES=triton.next_power_of_2(geometry.group),
             **options(plan.split_tile),
         )  # fmt: skip

@@ -1,9 +1,10 @@
 """Divides a step's attention into work for the GPU. numpy only, with no loop over sequences.
 
 A span of one token is cut along its keys into *splits*, since one row cannot fill the GPU. A longer span is cut
-along its tokens into *blocks*. The kernels read both, and the page tables, from one array of words:
+along its tokens into *blocks*, and if those are too few, each along its keys too. The kernels read both, and the page
+tables, from one array of words:
 
-    [number of splits, of blocks, 0, 0] [splits, 9 words each] [blocks, 4 words each] [page tables, end to end]
+    [number of splits, of blocks, 0, 0] [splits, 9 words each] [blocks, 8 words each] [page tables, end to end]
 """
 
 from dataclasses import dataclass
@@ -20,8 +21,9 @@ HEADER_WORDS = 4
 # Row, position, table, index among the row's splits, their number, the row's arrival counter, first key, end of keys,
 # and the place of the row's first partial result.
 SPLIT_WORDS = 9
-# First row, first position, table, tokens.
-BLOCK_WORDS = 4
+# First row, first position, table, tokens. Then as for a split: index among those of the same tokens, their number,
+# their arrival counter, and the place of their first partial result.
+BLOCK_WORDS = 8
 
 # Exact attention cuts keys into segments at fixed positions. A segment's size doubles once its start reaches
 # SEGMENT_GROWTH sizes, which keeps a context of 128k to 28 partial results.
@@ -31,6 +33,7 @@ SEGMENT_GROWTH = 8
 # Folding a row's splits takes a few microseconds, so rows are cut only to fill the GPU or to even out the work.
 LEAST_SPLIT_TOKENS = 128
 MOST_SPLITS = 32
+LEAST_BLOCK_KEYS = 1024
 # A wave is one program on each processor.
 RESIDENT_WAVES = 2  # the waves that the registers hold at once
 MOST_WAVES = 4
@@ -95,13 +98,14 @@ class Spans(NamedTuple):
 
 
 class GpuPlan(NamedTuple):
-    arrivals: Ints  # zeros, one for each row and KV head, in which splits count themselves off
+    arrivals: Ints  # zeros, one for each counter and KV head, in which splits and blocks count themselves off
     words: Ints
     split_tile: Tile
     split_programs: int
     partials: int
     block_tile: Tile
     blocks: int
+    block_partials: int = 0
 
 
 class GpuWork(NamedTuple):
@@ -154,13 +158,14 @@ class WorkPlanner:
         self._wave_splits = max(1, processors // geometry.kv_heads)
         self._resident_splits = max(1, RESIDENT_WAVES * processors // geometry.kv_heads)
         self._most_programs = processors * PROGRAMS_PER_PROCESSOR
+        self._most_block_partials = 0 if geometry.exact else self._wave_splits
         # Rows are cut anew only when one reaches a new tile. The GPU waits for this plan if a step has drafts.
         self._layout = lru_cache(KEPT_LAYOUTS)(self._lay_out)
 
     def most_words(self, rows: int, tokens: int) -> int:
         """Bounds a padded batch's arrivals and words, apart from its page tables."""
         lists = SPLIT_WORDS * self._most_splits(rows) + BLOCK_WORDS * self._most_blocks(tokens)
-        return rows * self._geometry.kv_heads + HEADER_WORDS + lists
+        return (rows + self._most_block_partials) * self._geometry.kv_heads + HEADER_WORDS + lists
 
     def _most_blocks(self, tokens: int) -> int:
         return min(tokens, tokens // self._block_tokens + MOST_PADDED_CHUNKS)
@@ -175,6 +180,13 @@ class WorkPlanner:
         single = spans.ends - spans.starts == 1
         splits = self._splits(spans, single.nonzero()[0])
         blocks = self._blocks(spans, (~single).nonzero()[0])
+        counters, block_partials = graph_rows or int(single.sum()), self._most_block_partials
+        if len(blocks) and block_partials:
+            # A graph's grid has no room set aside, since most of that for ragged ends is usually free.
+            spare = self._most_blocks(graph_tokens) - len(blocks) if graph_tokens else block_partials
+            blocks = _cut_deep_blocks(blocks, min(block_partials, spare + 1), counters)
+        if not graph_tokens:
+            block_partials = int(np.count_nonzero(blocks[:, 5] > 1))
         first_block_word = HEADER_WORDS + splits.size
         splits[:, 2] += first_block_word + blocks.size
         blocks[:, 2] += first_block_word + blocks.size
@@ -183,12 +195,12 @@ class WorkPlanner:
         # A graph's grid and workspace must serve any contexts.
         room = self._most_splits(graph_rows) if graph_rows else len(splits)
         kv_heads = self._geometry.kv_heads
-        arrivals = np.zeros((graph_rows or int(single.sum())) * kv_heads, np.int32)
+        arrivals = np.zeros((counters + block_partials) * kv_heads, np.int32)
         programs = min(room * kv_heads, self._most_programs)
         if graph_tokens:  # most of its rows are chunks, so most of those programs would be idle
             programs = min(programs, MOST_WAVES * self._wave_splits * kv_heads)
         block_room = self._most_blocks(graph_tokens) if graph_tokens else len(blocks)
-        return GpuPlan(arrivals, words, self._split_tile, programs, room, self._block_tile, block_room)
+        return GpuPlan(arrivals, words, self._split_tile, programs, room, self._block_tile, block_room, block_partials)
 
     def _split_tokens(self, ends: Ints) -> Ints:
         """The keys in each row's splits, of which the last may have fewer."""
@@ -236,5 +248,24 @@ class WorkPlanner:
         span = chosen[owner]
         positions = spans.starts[span] + index * tokens
         rows = spans.first_rows[span] + index * tokens
-        columns = (rows, positions, spans.table_starts[span], np.minimum(spans.ends[span] - positions, tokens))
-        return np.stack(columns, axis=1, dtype=np.int32)[np.argsort(-positions)]
+        blocks = np.zeros((len(span), BLOCK_WORDS), np.int32)
+        blocks[:, :4].T[:] = rows, positions, spans.table_starts[span], np.minimum(spans.ends[span] - positions, tokens)
+        blocks[:, 5] = 1
+        return blocks[np.argsort(-positions)]
+
+
+def _cut_deep_blocks(blocks: Ints, places: int, first_counter: int) -> Ints:
+    """Shares `places` out among the blocks by their keys. At most that many of the results are partial."""
+    keys = blocks[:, 1].astype(np.int64) + blocks[:, 3]
+    # To the nearest, or the blocks of one chunk would get different numbers. If that gives too many, then downwards.
+    shares = np.minimum(keys * places / keys.sum(), keys // LEAST_BLOCK_KEYS)
+    counts = np.maximum(shares.round(), 1).astype(np.int32)
+    if counts[counts > 1].sum() > places:
+        counts = np.maximum(shares, 1).astype(np.int32)
+    if counts.max() == 1:
+        return blocks
+    owner, index = ranks(counts)
+    partials = np.where(counts > 1, counts, 0)
+    first, blocks = (partials.cumsum() - partials)[owner], blocks[owner]
+    blocks[:, 4:].T[:] = index, counts[owner], first_counter + first, first
+    return blocks

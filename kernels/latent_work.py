@@ -96,6 +96,7 @@ class LatentPlanner(WorkPlanner):
         self._resident_splits = self._wave_splits
         self._least_split_tokens = tiles.split.keys
         self._most_programs = MOST_WAVES * processors
+        self._most_block_partials = 0
 
     def most_words(self, rows: int, tokens: int) -> int:
         return super().most_words(rows, tokens) + FOLD_WORDS * rows
@@ -129,7 +130,7 @@ class LatentPlanner(WorkPlanner):
         tokens, page_size = self._long_tile.queries, self._geometry.page_size
         owner, index = ranks((spans.ends - spans.starts + (tokens - 1)) // tokens)
         positions = spans.starts[owner] + index * tokens
-        blocks = np.empty((len(owner), BLOCK_WORDS), np.int32)
+        blocks = np.zeros((len(owner), BLOCK_WORDS), np.int32)
         blocks[:, 0], blocks[:, 1] = spans.first_rows[owner] + index * tokens, positions
         blocks[:, 2] = (spans.ends.cumsum() - spans.ends)[owner]
         blocks[:, 3] = np.minimum(spans.ends[owner] - positions, tokens)

@@ -1,10 +1,19 @@
 import random
 
+import numpy as np
 import pytest
 import torch
 
 from baton.kernels.attention import attention
-from baton.kernels.attention_work import segment_bounds
+from baton.kernels.attention_work import (
+    BLOCK_WORDS,
+    HEADER_WORDS,
+    HOPPER_SHARED_BYTES,
+    Geometry,
+    Spans,
+    WorkPlanner,
+    segment_bounds,
+)
 from tests.kernels.attention_cases import Sequences
 from tests.kernels.paths import PATHS, threads
 from tests.kernels.sm90 import compile_for_sm90
@@ -50,6 +59,38 @@ def test_padding_a_mixed_batch_changes_no_exact_bit(path):
     sequences = Sequences(path, LENGTHS, exact=True)
     plain = sequences.attend(MIXED)
     assert torch.equal(sequences.attend(MIXED, pad_to=64, mixed=True)[: len(plain)], plain)
+
+
+@pytest.mark.parametrize(("window", "pad_to"), [(None, 0), (None, 64), (40, 0)])
+@pytest.mark.parametrize("path", PATHS[1:])
+def test_a_short_chunk_deep_in_its_prompt_is_cut_along_its_keys(path, window, pad_to, monkeypatch):
+    monkeypatch.setattr("baton.kernels.attention_work.LEAST_BLOCK_KEYS", 64)
+    sequences = Sequences(path, [500, 300, 9], *((32, 8, 128) if path == "cuda" else (2, 1)), dtype=torch.float16)
+    step = [(1, 299, 300), (0, 450, 500), (2, 2, 9)]
+    batch = sequences.builder.build(sequences.spans(step), pad_to=pad_to, mixed=pad_to > 0)
+    assert batch.work.words[1] >= 5
+    for _ in range(2):  # a second layer finds the counters as the first did
+        result = attention(sequences.queries(step, pad_to=pad_to), sequences.cache, batch, window=window)
+        sequences.assert_right(result, step, window=window)
+
+
+def test_cut_blocks_fit_the_grid_and_the_workspace_of_any_graph():
+    rng = random.Random(0)
+    for _ in range(300):
+        kv_heads, tokens = rng.choice([1, 4, 8, 32]), rng.choice([64, 128, 1024])
+        geometry = Geometry(32, kv_heads, 128, 16, torch.bfloat16, exact=False)
+        planner, chunks = WorkPlanner(geometry, 2**17, 132, HOPPER_SHARED_BYTES), rng.choice([1, 2, 5, 16])
+        lengths = np.array([rng.randint(2, tokens // chunks) for _ in range(chunks)])
+        starts = np.array([int(2 ** rng.uniform(0, 16.9)) for _ in range(chunks)])
+        plan = planner.plan(
+            Spans(starts, starts + lengths, lengths.cumsum() - lengths, 0 * starts, starts[:0]), 16, tokens
+        )
+        blocks = plan.words[HEADER_WORDS:].reshape(-1, BLOCK_WORDS)
+        index, count, counter, first = blocks[blocks[:, 5] > 1, 4:].T
+        assert len(blocks) <= plan.blocks and len(plan.arrivals) + len(plan.words) <= planner.most_words(16, tokens)
+        assert sorted(first + index) == [*range(len(index))] and len(index) <= plan.block_partials
+        assert (index < count).all() and ((counter >= 16) & (counter < len(plan.arrivals) // kv_heads)).all()
+        assert blocks[blocks[:, 4] == 0, 3].sum() == lengths.sum()
 
 
 @pytest.mark.parametrize("path", PATHS)
@@ -190,11 +231,12 @@ def launch_variants():
         sequences.attend(MIXED[:2], window=16)
         sequences.attend(MIXED[:1], pad_to=8, window=1)
     Sequences("interpreter", LENGTHS, 9, 3, 64, dtype=torch.float32).attend(MIXED)
+    Sequences("interpreter", LENGTHS, **LLAMA, exact=True, fp8_cache=True).attend(MIXED[:1])
 
 
 def test_the_kernels_compile_for_sm90_once_for_all_batches():
     kernels = compile_for_sm90(launch_variants)
-    assert [kernel.name for kernel in kernels] == ["_prefill_kernel", "_decode_kernel"] * 3
+    assert [kernel.name for kernel in kernels] == ["_prefill_kernel", "_decode_kernel"] * 3 + ["_decode_kernel"]
     assert all(kernel.stack_bytes == 0 for kernel in kernels[:4])
     assert "wgmma" in kernels[0].ptx
     assert not any("tf32" in kernel.ptx for kernel in kernels)
