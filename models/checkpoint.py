@@ -22,6 +22,10 @@ from baton.models.weights import FP8_BLOCKS, Rename, Shapes, Weights, is_project
 
 _FILE, _INDEX = "model.safetensors", "model.safetensors.index.json"
 _FLOAT_TYPES = ("F64", "F32", "F16", "BF16")
+# The last holds only an exponent.
+_BLOCK_SCALE_TYPES = (*_FLOAT_TYPES, "F8_E8M0")
+# A calibrated scale for all of a layer's inputs. Here they get one for each token, or stay wide.
+_INPUT_SCALES = ("input_scale", "activation_scale")
 
 
 class Checkpoint:
@@ -57,8 +61,7 @@ class Checkpoint:
             raise ModelError(f"the weights in {self.folder} lack {listed(set(map(_block_scales, self.fp8)))}")
         if missing := (shapes.keys() | scales.keys()) - self._files.keys():
             raise ModelError(f"the weights in {self.folder} lack {listed(missing)}")
-        # Inputs always get a scale for each token, which replaces a calibrated one for all of them.
-        input_scales = {name.removesuffix("weight") + "input_scale" for name in self.fp8}
+        input_scales = {name.removesuffix("weight") + kind for name in self.fp8 | self.blocks for kind in _INPUT_SCALES}
         if unexpected := self._files.keys() - shapes.keys() - scales.keys() - block_scales.keys() - input_scales:
             raise ModelError(f"the weights in {self.folder} hold {listed(unexpected)}, unexpected for this config")
         for name, shape in shapes.items():
@@ -96,18 +99,17 @@ class Checkpoint:
         if name not in self.blocks:
             return None
         height, width = self._block_shape(name)
-        scales = self._read(_block_scales(name)).float()[torch.tensor(rows) // height]
+        scales = torch.atleast_2d(self._read(_block_scales(name)).float())[torch.tensor(rows) // height]
         return Narrow(self._read_cut(name, Cut(tuple(self._shape(name)), rows)), scales, width)
 
     def _block_shape(self, name: str) -> list[int]:
-        """Only one power of two cuts a side into as many blocks as it has scales."""
+        """Only one power of two cuts a side into as many blocks as it has scales. A lone number makes one block."""
         scale, sizes = _block_scales(name), self._shape(name)
-        counts = self._shape(scale)
-        if self._dtype(scale) in _FLOAT_TYPES and len(counts) == 2 and all(counts):
+        counts = [1, 1] if self._shape(scale) in ([], [1]) else self._shape(scale)
+        if self._dtype(scale) in _BLOCK_SCALE_TYPES and len(counts) == 2 and all(counts):
             sides = [1 << (-(-size // count) - 1).bit_length() for size, count in zip(sizes, counts, strict=True)]
-            if [-(-size // side) for size, side in zip(sizes, sides, strict=True)] == counts and sides[
-                1
-            ] >= LEAST_BLOCK:
+            blocks = [-(-size // side) for size, side in zip(sizes, sides, strict=True)]
+            if blocks == counts and sides[1] >= LEAST_BLOCK:
                 return sides
         raise ModelError(f"tensor {scale!r} of shape {counts} does not hold a float for each block of {sizes}")
 

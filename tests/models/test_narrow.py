@@ -1,13 +1,17 @@
 """int8, int4 and block-scaled FP8 weights, against torchao and Transformers."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
+from transformers.integrations.finegrained_fp8 import Fp8Quantize
 
 from baton.cluster.errors import StartError
 from baton.models.config import ModelError
 from tests.models.drive import assert_matches, generate, load, random_prompts
+from tests.models.heads import edit_config
 from tests.models.narrow import quantised_by_torchao, save_in_blocks
 from tests.models.tiny import tiny_model
 
@@ -42,6 +46,26 @@ def test_a_block_scaled_checkpoint_is_served_as_it_is_stored(blocks):
     loaded = load(blocks)
     assert_matches(transformers.AutoModelForCausalLM.from_pretrained(blocks / "wide"), generate(loaded, PROMPTS, 8, 13))
     assert loaded.number_format == "float32, fp8 blocks weights"
+
+
+@pytest.mark.parametrize("method", [{"weight_block_size": None, "activation_scheme": "static"}, {"scale_fmt": "ue8m0"}])
+def test_the_other_scales_that_transformers_saves_are_served(method, tmp_path):
+    """One number for a whole tensor, beside one for its inputs; or powers of two in a byte each."""
+    reference = tiny_model("llama", tmp_path)
+    config = transformers.FineGrainedFP8Config(**{"weight_block_size": (16, 16)} | method)
+    quantise = Fp8Quantize(SimpleNamespace(quantization_config=config)).convert
+    tensors = load_file(tmp_path / "model.safetensors")
+    for name in [name for name in tensors if name.endswith("_proj.weight")]:
+        tensors |= quantise({name: tensors[name]})
+        values, scales = tensors[name].float(), tensors[f"{name}_scale_inv"]
+        spread = torch.ones(len(values) // len(scales), values.shape[1] // scales.shape[1])
+        reference.get_parameter(name).copy_(values * scales.float().kron(spread))
+        if config.weight_block_size is None:  # as its layers hold them
+            tensors[f"{name}_scale_inv"] = scales.squeeze()
+            tensors[name.replace("weight", "activation_scale")] = torch.tensor(0.1)
+    save_file(tensors, tmp_path / "model.safetensors")
+    edit_config(tmp_path, quantization_config=config.to_dict())
+    assert_matches(reference, generate(load(tmp_path), PROMPTS[:2], 2))
 
 
 def test_nodes_whose_block_scales_differ_do_not_pair(blocks):
