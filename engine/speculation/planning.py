@@ -66,6 +66,8 @@ class ShadowPlan:
                 name = f"draft {weights.digest()}"
                 return ModelShadow(name, quarters, model, config.vocab_size, self.target.vocab_size)
             assert isinstance(target, Decoder) and self.states
+            # Only its weights show that a model has an output layer of its own, though its config ties it.
+            _check_last_stage(config, self.target, settings.pp_size, has_embedding=hasattr(target, "embedding"))
             rotations = rope_table(config.layer.rotary_dim, context_length, config.layer.rope, pool.device)
             head = config.build(weights, rotations, target)
         name = f"{settings.speculative_algorithm} {weights.digest()}, {self.states.cells} states a page"
@@ -110,7 +112,7 @@ def plan_shadow(settings: Settings, target: Architecture, dtype: torch.dtype) ->
     with _as_refusal(settings):
         config, page_size = _read(settings, target), settings.page_size
         if isinstance(config, HeadConfig) and settings.pp_size > 1:
-            _check_last_stage(config, target, settings.pp_size)
+            _check_last_stage(config, target, settings.pp_size, has_embedding=HEAD not in target.tensor_shapes())
         page, is_head = target.page_shape(page_size), isinstance(config, HeadConfig)
         kv = KvLodging.within(page, 1 if is_head else _stack(config).layers, _stack(config).page_shape(page_size))
     numbers = math.prod(page) // (1 if settings.kv_cache_dtype == "auto" else dtype.itemsize)
@@ -118,10 +120,10 @@ def plan_shadow(settings: Settings, target: Architecture, dtype: torch.dtype) ->
     return ShadowPlan(settings, target, config, kv, states if is_head else None, dtype)
 
 
-def _check_last_stage(head: HeadConfig, target: Architecture, stages: int) -> None:
+def _check_last_stage(head: HeadConfig, target: Architecture, stages: int, has_embedding: bool) -> None:
     layers = Shard(pp_rank=stages - 1, pp_size=stages).layers(target.layers)
     lacking = [f"layer {layer}" for layer in head.tapped_layers if layer not in layers]
-    lacking += ["embedding"] if HEAD in target.tensor_shapes() else []
+    lacking += [] if has_embedding else ["embedding"]
     if lacking:
         raise ModelError(
             f"it runs in the last stage of --pp-size {stages}, which lacks the model's {' and '.join(lacking)}; "

@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from baton.cluster.errors import StartError
 from baton.cluster.settings import Settings
 from baton.engine.core.drafter import Order
 from baton.engine.planning import forecast
@@ -11,6 +12,7 @@ from baton.engine.tiers.host_pages import host_pages_for
 from tests.engine.parallel.threads import thread_node
 from tests.engine.test_speculation import DRAFTERS, MOST_DRAFTS, Prompter, flags_for, jobs_of, run
 from tests.models.drive import SMALL, generate, load, random_prompts
+from tests.models.heads import edit_config
 from tests.models.ranks import ThreadRanks
 
 PAGES = 24
@@ -59,6 +61,13 @@ def test_ranks_draft_as_transformers_does_and_trade_pages_with_one_rank(name, la
         drafted, sequences = run(ranks, jobs, prompter)
     assert drafted == plain and all(sequence.draft_tokens_accepted for sequence in sequences)
     assert_drafts_as(reference, prompter.said)
+
+
+def test_a_pipeline_refuses_a_head_if_only_the_config_ties_the_embedding(tmp_path):
+    DRAFTERS["eagle"][1](tmp_path / "target", tmp_path / "own")
+    edit_config(tmp_path / "target", tie_word_embeddings=True)
+    with pytest.raises(StartError, match="last stage of --pp-size 2, which lacks the model's embedding"):
+        ThreadRanks(tmp_path / "target", **flags_for("eagle", tmp_path), pp_size=2)
 
 
 def test_rank_0_alone_has_room_for_the_drafter_and_lends_it_with_its_pool(tmp_path, monkeypatch):
