@@ -44,14 +44,22 @@ def _folder(path: str) -> Path:
         return Path(folder)
     if not HUB_NAME.fullmatch(path):
         raise ModelError("it is neither a folder nor a Hugging Face name")
-    from huggingface_hub import snapshot_download
+    _download(path, CONFIG_FILE)
+    return _download(path, WEIGHTS_FILE).parent
+
+
+def _download(name: str, file: str) -> Path:
+    """File by file, as a model is, since a mirror of the hub may not list a commit's files."""
+    from huggingface_hub import hf_hub_download
     from huggingface_hub.utils import httpx  # the HTTP library that this version of it raises errors of
 
     try:
-        return Path(snapshot_download(path, allow_patterns=[CONFIG_FILE, WEIGHTS_FILE]))
+        return Path(hf_hub_download(name, file))
     except (httpx.HTTPError, OSError, RuntimeError, ValueError) as error:
         cause = str(error).strip().partition("\n")[0]
-        raise ModelError(f"it is not a folder, and cannot be downloaded from Hugging Face: {cause}") from error
+        raise ModelError(
+            f"it is not a folder, and its {file} cannot be downloaded from Hugging Face: {cause}"
+        ) from error
 
 
 def _read_config(folder: Path) -> LoraConfig:

@@ -1,5 +1,6 @@
 import json
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import torch
@@ -188,6 +189,9 @@ def test_a_hugging_face_name_is_read_from_the_cache(made, adapters, tmp_path, mo
     assert adapters.read("team/tuned").digest == adapters.read(path).digest
     with pytest.raises(ModelError, match="cannot be downloaded"):
         adapters.read("team/absent")
+    (Path(path) / "adapter_model.safetensors").unlink()
+    with pytest.raises(ModelError, match=r"its adapter_model\.safetensors cannot be downloaded"):
+        adapters.read("team/tuned")
 
 
 def test_a_forecast_counts_the_slots_that_a_start_allocates(made, adapters):
