@@ -2,14 +2,14 @@
 
 from array import array
 from bisect import bisect_left
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from baton.engine.adapters import Adapters
-from baton.engine.core.plan import Plan, Span
+from baton.engine.core.plan import Plan
 from baton.kernels.attention_work import MOST_PADDED_CHUNKS
 from baton.kernels.batch import Batch, BatchBuilder
 
@@ -33,6 +33,12 @@ def mixed_bucket_sizes(max_tokens: int) -> list[int]:
     largest = min(max_tokens, MOST_MIXED_ROWS)
     sizes = [MIXED_ROW_MULTIPLE // 2, *range(MIXED_ROW_MULTIPLE, largest, MIXED_ROW_MULTIPLE)]
     return [size for size in sizes if size < largest] + [largest]
+
+
+class Captured(NamedTuple):
+    parts: list[torch.cuda.CUDAGraph]
+    batch: Batch
+    hidden: torch.Tensor
 
 
 class StepGraphs:
@@ -59,7 +65,7 @@ class StepGraphs:
             False: bucket_sizes(max_rows),
             True: mixed_bucket_sizes(max_tokens) if builder.graph_tokens else [],
         }
-        self._graphs: dict[tuple[int, bool, bool], tuple[list[torch.cuda.CUDAGraph], torch.Tensor]] = {}
+        self._graphs: dict[tuple[int, bool, bool], Captured] = {}
         kinds = (False, True) if adapters else (False,)
         buckets = [(size, mixed, kind) for mixed, sizes in self._sizes.items() for size in sizes for kind in kinds]
         memory_pool, stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
@@ -67,7 +73,7 @@ class StepGraphs:
         with torch.cuda.stream(stream):
             # Largest first, so that the others fit in the memory that it leaves.
             for size, mixed, adapted in sorted(buckets, reverse=True):
-                batch = self._padded([], array("i"), array("i"), size, mixed)
+                batch = builder.build([], _extra(array("i"), array("i"), size, mixed), pad_to=size, mixed=mixed)
                 if adapters and adapted:
                     batch = replace(batch, lora=adapters.prepare([], size).work)
                 forward(batch)  # kernels cannot be compiled, nor cuBLAS set up, during a capture
@@ -89,28 +95,25 @@ class StepGraphs:
         sizes = self._sizes[plan.mixed]
         size = sizes[bisect_left(sizes, len(plan.token_ids))]
         rows = plan.sampling_rows() if plan.mixed else array("i")
-        batch = self._padded(plan.spans, plan.token_ids, rows, size, plan.mixed)  # fills the buffer that graphs read
+        self._builder.refill(plan.spans, _extra(plan.token_ids, rows, size, plan.mixed), size, plan.mixed)
         if self._adapters and plan.adapted:
             self._adapters.prepare(plan.spans, size).page_in()
-        parts, hidden = self._graphs[size, plan.mixed, plan.adapted]
+        parts, batch, hidden = self._graphs[size, plan.mixed, plan.adapted]
         for graph in parts:
             graph.replay()
         if every_row or not plan.mixed:
             return hidden[: len(plan.token_ids)]
         return hidden.index_select(0, batch.extra[size : size + len(rows)])
 
-    def _padded(
-        self, spans: Sequence[Span], token_ids: "array[int]", rows: "array[int]", size: int, mixed: bool
-    ) -> Batch:
-        extra = array("i", [0]) * (2 * size if mixed else size)
-        extra[: len(token_ids)] = token_ids
-        extra[size : size + len(rows)] = rows
-        return self._builder.build(spans, extra, pad_to=size, mixed=mixed)
+
+def _extra(token_ids: "array[int]", rows: "array[int]", size: int, mixed: bool) -> "array[int]":
+    extra = array("i", [0]) * (2 * size if mixed else size)
+    extra[: len(token_ids)] = token_ids
+    extra[size : size + len(rows)] = rows
+    return extra
 
 
-def _capture(
-    forward: Callable[..., torch.Tensor], batch: Batch, memory_pool: Any, with_opening: bool
-) -> tuple[list[torch.cuda.CUDAGraph], torch.Tensor]:
+def _capture(forward: Callable[..., torch.Tensor], batch: Batch, memory_pool: Any, with_opening: bool) -> Captured:
     """torch.cuda.graph() would synchronise and empty the allocator's cache for every size."""
     parts = [torch.cuda.CUDAGraph()]
     options = {"pool": memory_pool, "capture_error_mode": "thread_local"}
@@ -123,7 +126,7 @@ def _capture(
 
     parts[0].capture_begin(**options)
     try:
-        return parts, forward(batch, stored=stored) if with_opening else forward(batch)
+        return Captured(parts, batch, forward(batch, stored=stored) if with_opening else forward(batch))
     finally:
         if torch.cuda.is_current_stream_capturing():  # unless the fault came between two parts
             parts[-1].capture_end()

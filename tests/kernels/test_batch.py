@@ -45,13 +45,24 @@ def test_splits_cover_each_row_once_and_come_longest_first(exact):
     rng, table = random.Random(0), array("i", range(5000))
     for _ in range(50):
         ends = [int(2 ** rng.uniform(0, 14)) for _ in range(rng.randint(1, 8))]
-        words = builder(InterpretedBuilder, exact=exact).build([Span(end - 1, end, table) for end in ends]).work.words
+        plan, _, words = builder(InterpretedBuilder, exact=exact).build([Span(e - 1, e, table) for e in ends]).work
         splits = words[HEADER_WORDS:][: words[0] * SPLIT_WORDS].view(-1, SPLIT_WORDS)
         row, _, _, index, _, _, first, last, partial = splits.T
-        assert (last - first).diff().le(0).all()
+        assert ((last - first) / plan.split_tile.keys).ceil().diff().le(0).all()
         assert sorted((partial + index).tolist()) == list(range(len(splits)))
         for number, end in enumerate(ends):
             assert [*first[row == number].sort().values, end] == [0, *last[row == number].sort().values]
+
+
+def test_a_refilled_batch_is_the_one_that_a_new_builder_gives_as_rows_grow():
+    graphs, table = builder(InterpretedBuilder), array("i", range(5000))
+    batch = graphs.build([], [0] * 8, pad_to=8)
+    for end in range(120, 170):
+        spans = [Span(end - 1, end, table), Span(3 * end - 1, 3 * end, table[::-1])]
+        graphs.refill(spans, [end] * 8, 8, False)
+        new = builder(InterpretedBuilder).build(spans, [end] * 8, pad_to=8)
+        assert all(torch.equal(getattr(batch, name), getattr(new, name)) for name in ("positions", "slots", "extra"))
+        assert torch.equal(batch.work.words.as_strided(new.work.words.shape, (1,)), new.work.words)
 
 
 @pytest.mark.parametrize("exact", [False, True])
