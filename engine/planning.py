@@ -27,6 +27,7 @@ from baton.models.config import Config, ModelError
 from baton.models.cuts import Cut, count_experts, cut_tensors
 from baton.models.lora import AdapterLayout
 from baton.models.media import encoder_activations
+from baton.models.quantisation import block_inputs
 from baton.models.registry import Architecture, is_encoder, read_architecture, read_encoder
 from baton.models.shard import Shard
 from baton.models.weights import Weights, is_projection
@@ -161,7 +162,10 @@ def decoder_weights(
     fp8 = settings.quantization == "fp8" or architecture.fp8
     rounded = settings.quantization if settings.quantization in integers.FORMATS else ""
     rename, cuts = architecture.tensor_name, cuts_of(architecture, shard, settings.deterministic)
-    return open_weights(_source(settings), shapes, tied, dtype, device, progress, fp8, rename, shard, cuts, rounded)
+    blocks = block_inputs(read_config(settings)) if architecture.fp8 else 0
+    return open_weights(
+        _source(settings), shapes, tied, dtype, device, progress, fp8, rename, shard, cuts, rounded, blocks
+    )
 
 
 def encoder_weights(

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from safetensors import SafetensorError, safe_open
 
-from baton.kernels.fp8 import Quantised
+from baton.kernels.fp8 import FP8, Quantised
 from baton.kernels.narrow import Narrow
 from baton.models import integers
 from baton.models.config import ModelError, read_json_object
@@ -145,8 +145,21 @@ class RandomWeights:
     def stored_fp8(self, name: str, cut: Cut) -> None:
         return None
 
-    def stored_blocks(self, name: str, rows: range) -> None:
+    def stored_blocks(self, name: str, rows: range) -> Narrow | None:
         return None
+
+
+class RandomBlocks(RandomWeights):
+    """The same numbers in FP8, with a scale for every `group` inputs."""
+
+    def __init__(self, shapes: Shapes, group: int, device: torch.device) -> None:
+        self._shapes, self._group, self._device = shapes, group, device
+
+    def stored_blocks(self, name: str, rows: range) -> Narrow:
+        self.fill(name, whole := torch.empty(self._shapes[name], device=self._device))
+        scale, inputs = whole.abs().max() / torch.finfo(FP8).max, whole.shape[1]
+        values = (whole[rows.start : rows.stop] / scale).to(FP8)
+        return Narrow(values, scale.repeat(len(rows), -(-inputs // self._group)), self._group)
 
 
 def _block_scales(name: str) -> str:
@@ -166,11 +179,12 @@ def open_weights(
     shard: Shard = WHOLE,
     cuts: Mapping[str, Cut] | None = None,
     integer_format: str = "",
+    block_inputs: int = 0,
 ) -> Weights:
     """The checked weights in `folder`, or random ones if there is none. Without `cuts`, every tensor is held whole.
 
     `fp8` quantises every projection. A checkpoint in FP8 is served so anyway, and the layers that it spared stay wide.
-    An `integer_format` rounds every projection.
+    An `integer_format` rounds every projection. Random weights are in FP8 blocks if `block_inputs` gives their width.
     """
     if integer_format:
         if fp8:
@@ -179,6 +193,9 @@ def open_weights(
     narrow = frozenset(filter(is_projection, shapes) if integer_format else ()), integer_format
     projections = frozenset(filter(is_projection, shapes) if fp8 else ())
     held = {name: Cut.all_of(shape) for name, shape in shapes.items()} if cuts is None else dict(cuts)
+    if folder is None and block_inputs:
+        source = RandomBlocks(shapes, block_inputs, device)
+        return Weights(source, held, dtype, device, progress, frozenset(), tied, shard, projections, FP8_BLOCKS)
     if folder is None:
         return Weights(RandomWeights(), held, dtype, device, progress, projections, tied, shard, *narrow)
     checkpoint = Checkpoint(folder, rename)

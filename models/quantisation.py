@@ -32,6 +32,12 @@ def declares_fp8(config: Config) -> bool:
     return True
 
 
+def block_inputs(config: Config) -> int:
+    """How many inputs share a scale in a config that `declares_fp8` with blocks, or else 0."""
+    settings = config.get(KEY) or {}
+    return int((settings.get("weight_block_size") or (0, 0))[1])
+
+
 def _is_block_side(side: Any) -> bool:
     return type(side) is int and side >= LEAST_BLOCK and side.bit_count() == 1
 

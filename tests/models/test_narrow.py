@@ -68,6 +68,14 @@ def test_the_other_scales_that_transformers_saves_are_served(method, tmp_path):
     assert_matches(reference, generate(load(tmp_path), PROMPTS[:2], 2))
 
 
+def test_random_weights_for_a_config_with_blocks_take_the_same_kernels_and_bytes(blocks):
+    stored, random = load(blocks), load(blocks, load_format="dummy")
+    assert random.number_format == stored.number_format and random.weights_digest != stored.weights_digest
+    assert random.stepper.model.layers[0][1].down._linear.weight_bytes == (
+        stored.stepper.model.layers[0][1].down._linear.weight_bytes
+    )
+
+
 def test_nodes_whose_block_scales_differ_do_not_pair(blocks):
     digest, tensors = load(blocks).weights_digest, load_file(blocks / "model.safetensors")
     tensors[f"{DOWN}_scale_inv"][1, 2] *= 1.5
