@@ -137,6 +137,14 @@ def test_the_fit_finds_the_costs_behind_timings_and_none_is_negative():
     assert fitted.row_s == 0 and max(map(abs, errors)) > 0.01
 
 
+def test_a_term_that_no_timing_has_costs_nothing():
+    rng = random.Random(0)
+    for _ in range(100):
+        sizes = [(rng.randrange(99), 0, *(rng.randrange(10**n) for n in (5, 7, 4))) for _ in range(16)]
+        works = [Work(index % 2, 1 - index % 2, *size) for index, size in enumerate(sizes)]
+        assert fit_costs(works, [rng.uniform(4e-4, 2e-3) for _ in works])[0].dense_row_s == 0
+
+
 def test_measured_costs_can_be_planned_with(tmp_path, monkeypatch):
     monkeypatch.setattr(timing, "CASE_S", 0)
     tiny_model("llama", tmp_path)
