@@ -23,13 +23,23 @@ async def change_model(
     """If `data` raises, the call is cancelled, so the router never takes a part for the whole."""
     call = link.stub.ChangeModel(metadata=bearer_metadata(admin_key))
     is_sent = False
-    try:
+
+    async def send() -> None:
+        nonlocal is_sent
         with suppress(grpc.aio.AioRpcError, asyncio.InvalidStateError):  # the call has ended, and its status says why
             await call.write(request)
             if data is not None:
                 await _upload(call, data)
             is_sent = True
             await call.done_writing()
+
+    sending = asyncio.create_task(send())
+    # A write that fails after the router's answer would make grpc.aio replace that answer with an internal error.
+    call.add_done_callback(lambda _: sending.cancel())
+    try:
+        await asyncio.wait([sending])
+        if not sending.cancelled():
+            sending.result()
         return await call
     except grpc.aio.AioRpcError as error:
         raise refusal_in(error) or _lost(link, is_sent) from None
@@ -38,6 +48,7 @@ async def change_model(
             raise
         raise _lost(link, is_sent) from None  # the link has closed its channel
     finally:
+        sending.cancel()
         call.cancel()
 
 

@@ -7,6 +7,7 @@ from baton.client.admin import AsyncAdmin
 from baton.client.aio import AsyncBaton
 from baton.client.sync import Admin
 from baton.cluster.errors import RequestError
+from baton.proto import inference_pb2 as pb
 from tests.client.scripted_router import scripted_router, until
 
 
@@ -60,3 +61,11 @@ async def test_the_blocking_admin_has_every_call_and_uploads_in_pieces():
     async with scripted_router() as router:
         assert (await asyncio.to_thread(train, router.address)).weight_version == "v1"
         assert len(router.changes) == 1 and router.uploaded == b"ab" + bytes(2 << 20) + b"c"
+
+
+async def test_a_refusal_that_crosses_an_upload_is_never_taken_for_a_lost_router():
+    async with scripted_router() as router, AsyncAdmin([router.address], admin_key="key") as admin:
+        router.change_error = pb.Error(code=pb.ERROR_CODE_INVALID_REQUEST, message="why")
+        for _ in range(200):
+            with pytest.raises(RequestError, match=r"^why$"):
+                await admin.update_weights_from_tensor(bytes(8 << 20))
