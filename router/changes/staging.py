@@ -117,6 +117,8 @@ class Staging:
         digest = agreed_digest(deciding or {node.id: digest for node, digest in staged.items()})
         sources = [node for node in staged if staged[node] == digest]
         copies = await asyncio.gather(*(self._copy(node, sources, turn) for turn, node in enumerate(distant)))
+        if any(answer.result.error for copy in copies for answer in copy.values()):
+            await self._require_sources(sources)
         for copy in copies:
             self._keep_willing(copy)
             staged |= {node: answer.digest for node, answer in copy.items()}
@@ -132,6 +134,13 @@ class Staging:
             if not any(answer.result.error for answer in answers.values()):
                 break
         return answers
+
+    async def _require_sources(self, sources: list[NodeView]) -> None:
+        """Asks them, since a peer may see their death before this router does. A second claim changes nothing."""
+        if not await self._ask(sources, claim=True):
+            lost = ", ".join(source.id for source in sources)
+            message = f"the nodes that had the update ({lost}) were lost before they passed it on"
+            raise RequestError(f"{message}, so nothing was changed", code=ERROR_CODE_UNAVAILABLE)
 
     def _keep_willing(self, answers: Answers) -> None:
         for node, answer in answers.items():

@@ -2,6 +2,7 @@
 
 import contextlib
 import random
+import re
 import shutil
 from collections import defaultdict
 
@@ -79,7 +80,7 @@ class Trainer:
                 call = self.announce(tensors, **options)
                 with contextlib.suppress(RuntimeError):
                     self.group.broadcast(tensors)
-                if "group" not in call.result().json()["message"]:
+                if not re.search("group|lost before they passed it on", call.result().json()["message"]):
                     return call.result()
             self.leave()
         raise AssertionError("three groups broke, one after the other")
