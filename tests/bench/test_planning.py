@@ -133,7 +133,7 @@ def test_the_fit_finds_the_costs_behind_timings_and_none_is_negative():
     works = [Work(mixed, 1 - mixed, *(rng.randrange(10**n) for n in (3, 3, 5, 7, 4))) for mixed in (0, 1) * 15]
     fitted, errors = fit_costs(works, [costs.work_s(work) for work in works])
     assert fitted == H100.step and max(map(abs, errors)) < 1e-6
-    fitted, errors = fit_costs(works, [costs.work_s(work) - 5e-6 * work.rows for work in works])
+    fitted, errors = fit_costs(works, [costs.work_s(work) - 1.5 * H100.step.row_s * work.rows for work in works])
     assert fitted.row_s == 0 and max(map(abs, errors)) > 0.01
 
 
