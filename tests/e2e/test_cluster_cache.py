@@ -88,11 +88,20 @@ def test_ten_turns_compute_only_their_new_text_and_send_no_page_twice(cluster):
     assert sum(TURN_TOKENS[::4]) < received.total() <= history + PAGE * len(TURN_TOKENS)
     assert sorted(name.split("-")[0] for name in received) == ["decode", "prefill"]
     assert router_metric(cluster, "baton_router_local_prefills_total") == 0
-    assert router_metric(cluster, "baton_router_chosen_local_prefills_total") > 0
 
     assert chat(cluster, messages[:-1], "second") == (choice, prompt_tokens, 0)
     computed, _ = counters.once(lambda computed, _: computed.total() >= prompt_tokens)
     assert computed.total() == prompt_tokens
+
+
+def test_a_short_prompt_is_computed_in_place_while_a_long_one_has_the_prefill_node(cluster):
+    # Behind so long a queue, no noise in the nodes' measured costs can favour the hand-off.
+    rng, metric = random.Random(2), "baton_router_chosen_local_prefills_total"
+    counters, chosen = Counters(cluster), router_metric(cluster, metric)
+    generate(cluster, body([rng.choices(range(256), k=length) for length in (4000, 8)], 2))
+    computed, _ = counters.once(lambda computed, _: computed.total() >= 4008)
+    assert {name.split("-")[0]: tokens for name, tokens in computed.items()} == {"prefill": 4000, "decode": 8}
+    assert router_metric(cluster, metric) == chosen + 1
 
 
 def test_a_drain_sends_the_pages_along_and_the_answer_stays(cluster):
